@@ -1,0 +1,30 @@
+/* Finds the daemon, greets it and puts requests to it. For libloaderd and loaderctl; not installed. */
+#pragma once
+
+#include <sys/types.h>
+
+#include "client/loaderd.h"
+#include "common/error.h"
+
+struct connection {
+    int fd;
+    pid_t daemon_pid;
+};
+
+/* Connects to the daemon that loaderd_open would use with these options, starting an embedded one if need
+ * be. The daemon must run as this user, unless this is root and only makes requests. */
+int connection_open(const loaderd_options *options, struct connection *out, struct error *err);
+
+/* Connects to this socket now or fails: it neither waits for a daemon nor starts one. */
+int connection_open_existing(const char *socket, struct connection *out, struct error *err);
+
+/* Calls `found` with the socket of each daemon that this user may have running: the service and the
+ * embedded ones. */
+void connection_list(void (*found)(void *user, const char *socket), void *user);
+
+/* Sends a JSON request and waits for the JSON reply, which the caller frees. `options` gives the progress
+ * callback and may be NULL. */
+int connection_request(struct connection *connection, const char *request_json,
+                       const loaderd_options *options, char **reply_json, struct error *err);
+
+void connection_close(struct connection *connection);

@@ -1,0 +1,132 @@
+/* libloaderd: batches from the loaderd daemon, on the host or on GPUs.
+ *
+ * Calls that return int give 0 or a negative errno, and leave a message for loaderd_error(). Any thread
+ * may make any call, and its current CUDA context stays as it was. GPU memory and events belong to each
+ * device's primary context, which is the one the CUDA runtime and the frameworks use.
+ *
+ * Structs that the library returns may grow at their end: never copy them or make arrays of them. */
+#ifndef LOADERD_H
+#define LOADERD_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct loaderd_stream loaderd_stream;
+typedef struct loaderd_batch loaderd_batch;
+
+/* CUstream and cudaStream_t, CUevent and cudaEvent_t are pointers to these. */
+struct CUstream_st;
+struct CUevent_st;
+
+/* Zero it and set `size`: loaderd_options options = {.size = sizeof options}; */
+typedef struct loaderd_options {
+    size_t size;
+    const char *socket;    /* NULL: $LOADERD_SOCKET, else the user's service, else an embedded daemon. */
+    const char *directory; /* For the spec's relative paths. NULL: the current one. */
+    /* Called by loaderd_open about every 100 ms while it waits. `what` is "" until the daemon reports, and
+     * `total` is 0 when unknown. Returning nonzero ends the open with -ECANCELED. */
+    int (*progress)(void *user, const char *what, uint64_t done, uint64_t total);
+    void *user;
+} loaderd_options;
+
+typedef struct loaderd_stream_info {
+    uint64_t id;            /* As loaderctl shows it. */
+    uint64_t samples;       /* In the data. */
+    uint64_t epoch_samples; /* After "subset". */
+    uint64_t epoch_steps;
+    uint64_t global_batch_size;
+    uint64_t shard_rows; /* In a full shard. */
+    uint32_t rank, world;
+    uint32_t field_count, shard_count;
+    uint32_t slot_count; /* The most batches that can be held at once. */
+    const char *warning; /* Something the user should be told, or NULL. */
+} loaderd_stream_info;
+
+typedef struct loaderd_field {
+    const char *name;
+    const char *dtype; /* NumPy's name, such as "float32". */
+    uint32_t item_bytes;
+    uint32_t ndim;        /* Of one row: the batch dimension is not counted. */
+    const int64_t *shape; /* Of one row. */
+    uint64_t row_bytes;
+} loaderd_field;
+
+typedef struct loaderd_batch_info {
+    uint64_t epoch, step;
+    uint64_t position;          /* In the epoch, of the step's first sample. */
+    uint64_t valid_rows;        /* This consumer's, replicas counted once. */
+    uint64_t global_valid_rows; /* Over all ranks. It knows of filler, not of replaced samples. */
+    int last;                   /* Nonzero on the last step of an epoch. */
+} loaderd_batch_info;
+
+#define LOADERD_DEVICE_CPU (-1)
+
+typedef struct loaderd_shard {
+    int device;     /* The consumer's own CUDA ordinal, or LOADERD_DEVICE_CPU. */
+    uint32_t slice; /* Which part of the consumer's rows it holds. Replicas have the same. */
+    uint64_t rows, valid_rows;
+    const int64_t *indices; /* Each row's sample, in host memory. */
+    const uint8_t *valid;   /* 1 or 0 for each row, in host memory. */
+} loaderd_shard;
+
+/* The message of this thread's last failed call. */
+const char *loaderd_error(void);
+const char *loaderd_version(void);
+
+/* `options` may be NULL. */
+int loaderd_open(const char *spec_json, const loaderd_options *options, loaderd_stream **stream);
+
+/* Batches that are still held stay valid until they are released. No other thread may be inside a call on
+ * the stream itself. Takes NULL. */
+void loaderd_close(loaderd_stream *stream);
+
+/* These two live until the stream is closed. An index out of range gives NULL. */
+const loaderd_stream_info *loaderd_stream_describe(const loaderd_stream *stream);
+const loaderd_field *loaderd_stream_field(const loaderd_stream *stream, uint32_t field);
+
+/* Takes the next batch, waiting for up to `timeout_ms`, or without limit if that is negative.
+ *   -ENODATA    the epoch is over; the next call starts the next one
+ *   -ETIMEDOUT  no batch yet
+ *   -ENOBUFS    the caller holds every slot; release one
+ * Any other error is final for the stream. */
+int loaderd_acquire(loaderd_stream *stream, int timeout_ms, loaderd_batch **batch);
+
+/* These four are valid until the batch is released. An index out of range gives NULL. */
+const loaderd_batch_info *loaderd_batch_describe(const loaderd_batch *batch);
+const loaderd_shard *loaderd_batch_shard(const loaderd_batch *batch, uint32_t shard);
+/* The field's rows on the shard's device: C order, native byte order, aligned to 256 bytes. */
+void *loaderd_batch_data(const loaderd_batch *batch, uint32_t shard, uint32_t field);
+/* Fires when the shard's bytes have landed. NULL for a shard on the host. */
+struct CUevent_st *loaderd_batch_event(const loaderd_batch *batch, uint32_t shard);
+
+/* Gives the batch back and returns at once. `cu_streams` has an entry for each shard (ignored for those on
+ * the host), and the slot is reused only after the work now queued on them has run. Pass NULL instead
+ * only if no GPU work on the batch is pending. The batch is gone even if the call fails. */
+int loaderd_release(loaderd_batch *batch, struct CUstream_st *const *cu_streams);
+
+/* Gives a descriptor that polls readable while loaderd_acquire has a batch, the end of an epoch or a final
+ * error to return. It is the stream's: do not read or close it. */
+int loaderd_poll_fd(loaderd_stream *stream, int *fd);
+
+/* Enough for any state. */
+#define LOADERD_STATE_BYTES 4096
+
+/* Writes the state as JSON, for the spec's "state". It counts what loaderd_acquire has returned. */
+int loaderd_state(loaderd_stream *stream, char *json, size_t json_bytes);
+
+/* The epoch and position of the state. Either pointer may be NULL. */
+void loaderd_tell(loaderd_stream *stream, uint64_t *epoch, uint64_t *position);
+
+/* Makes the next batch start there. Held batches stay valid, and seeking to where the stream already is
+ * keeps what was prefetched. */
+int loaderd_seek(loaderd_stream *stream, uint64_t epoch, uint64_t position);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,55 @@
+/* Turns samples into rows: picks the fields, converts them, and writes them into a slot. */
+#pragma once
+
+#include <jansson.h>
+
+#include "common/dtype.h"
+#include "daemon/source/dataset.h"
+#include "proto/proto.h"
+
+/* A field as it is delivered. */
+struct field {
+    char name[PROTO_NAME_BYTES];
+    enum dtype dtype;
+    uint32_t ndim;
+    uint64_t shape[PROTO_MAX_DIMS]; /* Of one row. */
+    uint64_t row_bytes;             /* May be 0. */
+};
+
+struct collator;
+
+/* `options` and `select` are the spec's "fields" and "select", or NULL. The dataset must outlive it. */
+int collator_create(struct dataset *dataset, const json_t *options, const json_t *select,
+                    struct collator **out, struct error *err);
+void collator_destroy(struct collator *collator); /* Takes NULL. */
+
+/* From 1 to PROTO_MAX_FIELDS of them. */
+const struct field *collator_fields(const struct collator *collator, uint32_t *count);
+
+/* How many rows make a task of about a millisecond or 4 MiB; at least 1, at most COLLATE_MAX_ROWS. */
+uint64_t collator_task_rows(const struct collator *collator);
+
+#define COLLATE_MAX_ROWS 4096U
+
+/* One thread's buffers, good for any collator. */
+struct collate_scratch;
+struct collate_scratch *collate_scratch_create(void);
+void collate_scratch_destroy(struct collate_scratch *scratch); /* Takes NULL. */
+
+/* Copies the name of the file that the scratch's thread is reading, or "". Any thread; never blocks on I/O.
+ */
+void collate_scratch_reading(struct collate_scratch *scratch, char *path, size_t path_bytes);
+
+struct collate_task {
+    uint64_t rows;           /* At most COLLATE_MAX_ROWS. */
+    const uint64_t *indices; /* Each row's sample, all in range. */
+    const uint64_t *keys;    /* Each row's random key, from seed, epoch and position. */
+    uint8_t *const *out;     /* For each field, the place of the first row; NULL leaves the field out. */
+    bool for_gpu;            /* No processor will read the rows soon, so stores may bypass the cache. */
+};
+
+/* Any number of threads at once. On success every row is written, visible to other processors and to the
+ * GPU, and came from files that were still unchanged after the last read; else the code is -ESTALE.
+ * -EBADMSG means that the sample of row `*bad_row` does not decode, and that the rows before it are whole. */
+int collator_fill(struct collator *collator, struct collate_scratch *scratch, const struct collate_task *task,
+                  uint64_t *bad_row, struct error *err);

@@ -1,0 +1,41 @@
+/* A stream's spec, parsed and checked as far as that is possible without its data. */
+#pragma once
+
+#include <jansson.h>
+
+#include "common/error.h"
+#include "daemon/order/steps.h"
+#include "proto/proto.h"
+
+#define SPEC_CPU (-1)
+#define SPEC_MAX_ROWS (UINT64_C(1) << 28) /* A step, over all ranks. */
+
+struct spec_shard {
+    int gpu; /* Its place in the consumer's proto_gpus, or SPEC_CPU. */
+    uint32_t slice;
+};
+
+struct spec {
+    json_t *root;                                          /* Owns the values below. */
+    const json_t *data, *fields, *select, *subset, *state; /* NULL when absent or null; never `data`. */
+    char name[PROTO_NAME_BYTES];                           /* Escaped; "" when absent. */
+    uint64_t global_rows;
+    uint32_t rank, world;
+    struct spec_shard shards[PROTO_MAX_SHARDS];
+    uint32_t shard_count, slice_count;
+    bool shuffle;
+    uint64_t seed;
+    enum tail tail;
+    uint32_t prefetch; /* Below PROTO_MAX_SLOTS; 0 leaves it to the daemon. */
+};
+
+#define SPEC_NEEDS_GPUS 1
+
+/* `gpus` is NULL if the consumer has not listed them, and a spec that names one then gives
+ * SPEC_NEEDS_GPUS. Whatever the result, spec_clear frees `spec`. */
+int spec_parse(const char *text, size_t bytes, const struct proto_gpus *gpus, struct spec *spec,
+               struct error *err);
+void spec_clear(struct spec *spec);
+
+/* Refuses a key that no spec has. */
+int spec_check_keys(const json_t *root, struct error *err);

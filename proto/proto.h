@@ -1,0 +1,253 @@
+/* Every byte that crosses the socket or lies in memory that both sides map.
+ *
+ * The socket is SOCK_SEQPACKET. A message is a proto_header and the body that its type names, in native
+ * byte order, with at most one descriptor. A connection carries one stream or any number of requests:
+ *
+ *     client                                   daemon
+ *     HELLO                               ->
+ *                                         <-   HELLO, or ERROR
+ *     TEXT..., REQUEST                    ->
+ *                                         <-   PROGRESS..., then TEXT... and REPLY, or ERROR
+ *     ARRAY..., TEXT..., OPEN             ->
+ *                                         <-   NEED_GPUS, if the spec names a GPU and GPUS has not come
+ *     GPUS, TEXT..., OPEN                 ->
+ *                                         <-   PROGRESS..., then ERROR, or
+ *                                              MEMORY..., FIELD..., SHARD..., [WARNING], TEXT..., OPENED
+ *     RELEASE, SEEK, GATHER, PING         <->  READY, DEPTH, PONG, ERROR
+ *
+ * Closing the socket closes the stream. An ERROR after OPENED ends the stream; it follows the READY of
+ * every batch before the one that failed. A peer that breaks these rules is dropped. */
+#pragma once
+
+#include <assert.h>
+#include <stdatomic.h>
+#include <stdint.h>
+
+#include "common/uuid.h"
+
+#define PROTO_MAGIC 0x4452444cU /* "LDRD" */
+#define PROTO_VERSION 1U
+
+#define PROTO_BODY_BYTES 8192U       /* The longest body. */
+#define PROTO_TEXT_BYTES (64U << 20) /* The longest text, over all its TEXT messages. */
+#define PROTO_NAME_BYTES 256U        /* A field's or stream's name, with its NUL. */
+#define PROTO_DTYPE_BYTES 16U
+#define PROTO_MAX_DIMS 32U /* Of a sample. */
+#define PROTO_MAX_FIELDS 256U
+#define PROTO_MAX_SHARDS 64U
+#define PROTO_MAX_SLOTS 64U
+#define PROTO_MAX_GPUS 64U
+#define PROTO_MAX_ARRAYS 256U
+#define PROTO_ALIGN_BYTES 256U /* Of every delivered array. */
+
+#define PROTO_STATE_FORMAT 1U
+#define PROTO_ORDER_VERSION 1U
+
+#define PROTO_SIZE(name, bytes)                                                                              \
+    static_assert(sizeof(struct name) == (bytes), "a new layout needs a new version")
+
+enum proto_type {
+    /* Either way. */
+    PROTO_HELLO = 1, /* proto_hello */
+    PROTO_TEXT = 2,  /* Bytes to append to the text that the next REQUEST, REPLY, OPEN or OPENED takes. */
+    /* Client to daemon. */
+    PROTO_REQUEST = 10, /* No body. The text is a JSON object with "command". */
+    PROTO_ARRAY = 11,   /* No body; a sealed memfd that starts with a proto_array. The Nth is "memory:N". */
+    PROTO_GPUS = 12,    /* proto_gpus */
+    PROTO_OPEN = 13,    /* proto_open */
+    PROTO_RELEASE = 14, /* proto_release */
+    PROTO_SEEK = 15,    /* proto_seek */
+    PROTO_GATHER = 16,  /* proto_gather */
+    PROTO_PING = 17,    /* No body. The control loop answers at any time after HELLO. */
+    /* Daemon to client. */
+    PROTO_ERROR = 30,     /* proto_error, cut after the text's NUL. */
+    PROTO_WARNING = 31,   /* proto_error with code 0, likewise. */
+    PROTO_PROGRESS = 32,  /* proto_progress */
+    PROTO_REPLY = 33,     /* No body. The text is JSON. */
+    PROTO_NEED_GPUS = 34, /* No body. So a consumer on the host never loads the driver. */
+    PROTO_MEMORY = 35,    /* proto_memory and its descriptor; numbered from 0 in the order sent. */
+    PROTO_FIELD = 36,     /* proto_field, in delivery order. */
+    PROTO_SHARD = 37,     /* proto_shard, in the order of "devices", inner lists flattened. */
+    PROTO_OPENED = 38,    /* proto_opened. The text is the fingerprint, a JSON object. */
+    PROTO_READY = 39,     /* One or more proto_ready, in the order in which acquire returns them. */
+    PROTO_DEPTH = 40,     /* proto_depth */
+    PROTO_PONG = 41,      /* No body. */
+};
+
+struct proto_header {
+    uint32_t type, body_bytes;
+};
+PROTO_SIZE(proto_header, 8);
+
+/* The client offers a range of versions; the daemon answers with the one it chose in both. */
+struct proto_hello {
+    uint32_t magic, least_version, most_version;
+    uint32_t pid;
+};
+PROTO_SIZE(proto_hello, 16);
+
+struct proto_error {
+    int32_t code; /* A negative errno. */
+    char text[2048];
+};
+PROTO_SIZE(proto_error, 2052);
+
+struct proto_progress {
+    uint64_t done, total; /* `total` is 0 when unknown. */
+    char what[64];
+};
+PROTO_SIZE(proto_progress, 80);
+
+/* The consumer's GPUs in its own numbering. */
+struct proto_gpus {
+    uint32_t count;
+    struct uuid uuids[PROTO_MAX_GPUS];
+    char why_none[508]; /* With a count of 0: the cause, such as a missing driver. */
+};
+PROTO_SIZE(proto_gpus, 1536);
+
+/* Start at `epoch` and `position` whatever the spec says, and refuse data of another fingerprint. */
+#define PROTO_OPEN_RESUME 1U
+
+/* The text is the directory for relative paths, a NUL, the fingerprint to resume (else nothing), a NUL,
+ * and the spec. */
+struct proto_open {
+    uint64_t job; /* Equal for the ranks of one job. */
+    uint64_t epoch, position;
+    uint32_t flags, reserved;
+};
+PROTO_SIZE(proto_open, 32);
+
+enum proto_memory_kind {
+    PROTO_MEMORY_HOST = 1, /* A sealed memfd. Memory 0 is always one, and holds the proto_shared. */
+    PROTO_MEMORY_CUDA = 2, /* From cuMemExportToShareableHandle; `bytes` is a multiple of the granularity. */
+};
+
+struct proto_memory {
+    uint64_t bytes;
+    uint32_t kind;
+    uint32_t gpu; /* PROTO_MEMORY_CUDA: its place in proto_gpus. */
+};
+PROTO_SIZE(proto_memory, 16);
+
+struct proto_field {
+    char name[PROTO_NAME_BYTES];
+    char dtype[PROTO_DTYPE_BYTES];
+    uint64_t offset_bytes; /* Of its first row, within a shard's part of a slot. */
+    uint64_t row_bytes;
+    uint32_t item_bytes, ndim;
+    uint64_t shape[PROTO_MAX_DIMS]; /* Of one row. */
+};
+PROTO_SIZE(proto_field, 552);
+
+/* Field f of slot s lies in `memory` at offset_bytes + s * stride_bytes + f.offset_bytes. */
+struct proto_shard {
+    uint64_t offset_bytes, stride_bytes;
+    uint32_t memory;
+    uint32_t slice; /* Which part of the consumer's rows it holds. Replicas have the same. */
+};
+PROTO_SIZE(proto_shard, 24);
+
+/* The stream serves GATHER and has no order: the client owns every slot that is not being gathered into,
+ * and sends neither RELEASE nor SEEK. */
+#define PROTO_OPENED_TABLE 1U
+
+struct proto_opened {
+    uint64_t stream_id;
+    uint64_t samples;       /* In the data. */
+    uint64_t epoch_samples; /* Positions an epoch. */
+    uint64_t epoch_steps;
+    uint64_t global_rows;     /* A full step over all ranks; for a table, max_rows. */
+    uint64_t slice_rows;      /* Room in one slice. */
+    uint64_t epoch, position; /* Where the stream starts. */
+    uint32_t rank, world;
+    uint32_t slot_count, slice_count;
+    uint32_t flags, reserved;
+};
+PROTO_SIZE(proto_opened, 88);
+
+/* Every byte of the slot has landed, and the slot is the client's until it is released. */
+struct proto_ready {
+    uint32_t slot;
+    uint32_t generation; /* 0 until the first SEEK. The client releases older ones unseen. */
+};
+PROTO_SIZE(proto_ready, 8);
+
+struct proto_release {
+    uint64_t slots; /* One bit a slot. */
+};
+PROTO_SIZE(proto_release, 8);
+
+struct proto_seek {
+    uint64_t epoch, position; /* At most INT64_MAX and epoch_samples. */
+    uint32_t generation, reserved;
+};
+PROTO_SIZE(proto_seek, 24);
+
+/* The ids are in the slot's indices, packed from the start. The daemon leaves them where they are, and
+ * gives each slice the rows that follow the slice before it. */
+struct proto_gather {
+    uint64_t rows;
+    uint32_t slot, reserved;
+};
+PROTO_SIZE(proto_gather, 16);
+
+/* From now on the daemon uses at most this many slots at once. */
+struct proto_depth {
+    uint32_t slots, reserved;
+};
+PROTO_SIZE(proto_depth, 8);
+
+/* The start of memory 0. The client writes it with relaxed stores; the daemon only reports it. */
+struct proto_shared {
+    _Atomic uint64_t batches;          /* Returned by acquire. */
+    _Atomic uint64_t wait_ns;          /* Spent in finished waits for a batch. */
+    _Atomic uint64_t waiting_since_ns; /* CLOCK_MONOTONIC at the start of a wait in progress, else 0. */
+    uint64_t reserved[29];
+};
+PROTO_SIZE(proto_shared, 256);
+
+struct proto_slice {
+    uint64_t first_row; /* Its place in the slot's indices and validity. */
+    uint64_t rows;
+};
+PROTO_SIZE(proto_slice, 16);
+
+#define PROTO_SLOT_LAST 1U /* The last step of its epoch. */
+
+/* Describes the batch in one slot. In memory 0 it is followed by an int64 index for each row that the slot
+ * has room for, and then by a byte for each that says whether the row is valid. */
+struct proto_slot {
+    uint64_t epoch, step;
+    uint64_t position;          /* Of the step's first sample. */
+    uint64_t global_valid_rows; /* The positions that the step takes. */
+    uint32_t flags, reserved;
+    struct proto_slice slices[PROTO_MAX_SHARDS];
+};
+PROTO_SIZE(proto_slot, 1064);
+
+/* Where a slot's proto_slot lies in memory 0, for slots with room for `rows` rows over all slices. */
+static inline uint64_t proto_slot_offset(uint64_t rows, uint32_t slot) {
+    uint64_t stride = (sizeof(struct proto_slot) + rows * (sizeof(int64_t) + 1) + 63) / 64 * 64;
+    return sizeof(struct proto_shared) + slot * stride;
+}
+
+static inline int64_t *proto_slot_indices(struct proto_slot *slot) {
+    return (int64_t *)(slot + 1);
+}
+
+static inline uint8_t *proto_slot_valid(struct proto_slot *slot, uint64_t rows) {
+    return (uint8_t *)(proto_slot_indices(slot) + rows);
+}
+
+#define PROTO_ARRAY_MAGIC "\x89LDARRAY"
+#define PROTO_ARRAY_DATA_OFFSET 4096U
+
+/* The start of an array in memory. Its elements follow at PROTO_ARRAY_DATA_OFFSET, in C order. */
+struct proto_array {
+    char magic[8];
+    char dtype[PROTO_DTYPE_BYTES];
+    uint32_t ndim, reserved;
+    uint64_t shape[PROTO_MAX_DIMS + 1]; /* Samples first. */
+};
+PROTO_SIZE(proto_array, 296);
