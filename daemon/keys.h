@@ -31,3 +31,15 @@ int keys_choice(const json_t *object, const char *where, const char *key, const 
 
 /* A JSON string of any bytes, escaped by text_escape. NULL for lack of memory. */
 json_t *keys_text(const char *text);
+
+/* The key's value, or NULL if `object` is NULL or the key is absent or null. */
+const json_t *keys_get(const json_t *object, const char *key);
+
+/* Whether `value` is a whole number and not negative. 1e6 and 8.0 count, as some languages write them. */
+bool keys_whole(const json_t *value, uint64_t *out);
+
+/* A value in a few words, for messages. The result lives until the end of the full expression. */
+struct value_text {
+    char text[96];
+};
+struct value_text keys_show(const json_t *value);
