@@ -1,0 +1,24 @@
+# The libraries we link. A new one is one line here: compiling, linking and installing follow from it.
+# A row is PKG-CONFIG-NAME:DEBIAN-PACKAGE.
+
+JSON_LIBRARY := jansson:libjansson-dev
+TEST_LIBRARY := criterion:libcriterion-dev
+
+DAEMON_LIBRARIES := $(JSON_LIBRARY)
+DAEMON_LIBRARIES += libuv:libuv1-dev
+DAEMON_LIBRARIES += libxxhash:libxxhash-dev
+DAEMON_LIBRARIES += libdeflate:libdeflate-dev
+DAEMON_LIBRARIES += zlib:zlib1g-dev
+
+library_names = $(foreach row,$1,$(firstword $(subst :, ,$(row))))
+library_cflags = $(patsubst -I%,-isystem %,$(shell $(PKG_CONFIG) --silence-errors --cflags $(call library_names,$1)))
+shared_libs = $(shell $(PKG_CONFIG) --libs $(call library_names,$1))
+
+# The C library stays shared even with STATIC=1, because the CUDA driver is opened with dlopen.
+LIBC_LIBS := -pthread -lm -ldl -lrt
+# Debian calls libuv's archive libuv_a.a, and describes it in a pkg-config file of its own.
+static_name = $(shell $(PKG_CONFIG) --exists $1-static && echo $1-static || echo $1)
+static_flags = $(shell $(PKG_CONFIG) --static --libs $(foreach name,$(call library_names,$1),$(call static_name,$(name))))
+static_libs = -Wl,-Bstatic $(filter-out $(LIBC_LIBS) -lpthread,$(call static_flags,$1)) -Wl,-Bdynamic
+
+libs = $(if $(filter 1,$(STATIC)),$(call static_libs,$1),$(call shared_libs,$1))
