@@ -1,0 +1,50 @@
+"""Fixtures that all system tests share."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import Ctl, Daemon, gpu  # noqa: E402
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: also runs on a real GPU, with LOADERD_TEST_GPU=1")
+
+
+@pytest.fixture(scope="module")
+def daemon():
+    """One daemon for a test file. It must outlive every test there, and then exit cleanly."""
+    with Daemon() as running:
+        yield running
+
+
+@pytest.fixture
+def start_daemon():
+    """Starts daemons for this test alone; takes the arguments of `Daemon`."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **options: stack.enter_context(Daemon(**options))
+
+
+@pytest.fixture
+def ctl(daemon, tmp_path):
+    """loaderctl, run in `tmp_path` against `daemon`."""
+    yield Ctl(tmp_path, daemon)
+    assert daemon.process.poll() is None, daemon.log()
+
+
+@pytest.fixture(params=["cpu", pytest.param(gpu(1), marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test on each back end."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    """The folder of public files that other projects' tools wrote."""
+    if not os.environ.get("LOADERD_CORPUS"):
+        pytest.skip("LOADERD_CORPUS does not name the folder of public test files")
+    return Path(os.environ["LOADERD_CORPUS"]).resolve()
