@@ -1,0 +1,77 @@
+/* The shuffle: a Feistel network with cycle walking, specified in docs/order.md and frozen for good. */
+#include "daemon/order/shuffle.h"
+
+#include <assert.h>
+
+#include "common/util.h"
+#include "daemon/order/random.h"
+
+#define LEAST_DOMAIN 256 /* Halves of under 4 bits mix too slowly for 8 rounds. */
+#define BLOCK_VALUES 128
+
+/* Values on their way through the network. */
+struct block {
+    uint64_t high[BLOCK_VALUES], low[BLOCK_VALUES];
+    uint32_t place[BLOCK_VALUES]; /* In the output. */
+    uint32_t count;
+};
+
+struct shuffle shuffle_make(uint64_t size, uint64_t key) {
+    uint64_t largest = max_u64(size, LEAST_DOMAIN) - 1;
+    uint32_t bits = 64 - (uint32_t)__builtin_clzll(largest);
+    struct shuffle shuffle = {.size = size, .low_bits = (bits + 1) / 2};
+    /* Only the low half is a power of two. That needs no division, yet hardly any value has to walk. */
+    shuffle.high_count = (largest >> shuffle.low_bits) + 1;
+    for (uint32_t round = 0; round < SHUFFLE_ROUNDS; round++)
+        shuffle.round_keys[round] = random_at(key, round);
+    return shuffle;
+}
+
+/* A value's rounds wait for each other's multiplications, so the inner loop runs across values. */
+static void block_permute(struct block *block, const struct shuffle *shuffle) {
+    uint64_t high_count = shuffle->high_count;
+    uint64_t low_mask = (UINT64_C(1) << shuffle->low_bits) - 1;
+    for (uint32_t round = 0; round < SHUFFLE_ROUNDS; round += 2) {
+        uint64_t high_key = shuffle->round_keys[round], low_key = shuffle->round_keys[round + 1];
+        for (uint32_t i = 0; i < block->count; i++) {
+            uint64_t high =
+                block->high[i] + ((random_mix(high_key + block->low[i]) >> 32) * high_count >> 32);
+            block->high[i] = min_u64(high, high - high_count); /* The remainder, without a branch. */
+        }
+        for (uint32_t i = 0; i < block->count; i++)
+            block->low[i] = (block->low[i] + random_mix(low_key + block->high[i])) & low_mask;
+    }
+}
+
+/* Writes every value out, and keeps those beyond the size for another pass. */
+static void block_retire(struct block *block, const struct shuffle *shuffle, uint64_t *out) {
+    uint32_t kept = 0;
+    for (uint32_t i = 0; i < block->count; i++) {
+        uint64_t value = block->high[i] << shuffle->low_bits | block->low[i];
+        out[block->place[i]] = value;
+        if (value < shuffle->size)
+            continue;
+        block->high[kept] = block->high[i];
+        block->low[kept] = block->low[i];
+        block->place[kept++] = block->place[i];
+    }
+    block->count = kept;
+}
+
+void shuffle_apply(const struct shuffle *shuffle, const uint64_t *in, uint64_t count, uint64_t *out) {
+    uint64_t low_mask = (UINT64_C(1) << shuffle->low_bits) - 1;
+    struct block block;
+    for (uint64_t first = 0; first < count; first += BLOCK_VALUES) {
+        block.count = (uint32_t)min_u64(count - first, BLOCK_VALUES);
+        for (uint32_t i = 0; i < block.count; i++) {
+            assert(in[first + i] < shuffle->size); /* Any other value might walk for ever. */
+            block.high[i] = in[first + i] >> shuffle->low_bits;
+            block.low[i] = in[first + i] & low_mask;
+            block.place[i] = i;
+        }
+        while (block.count) {
+            block_permute(&block, shuffle);
+            block_retire(&block, shuffle, out + first);
+        }
+    }
+}

@@ -1,0 +1,22 @@
+/* The samples that a spec's "subset" picks, in its order: a range, or a file of indices read in place. */
+#pragma once
+
+#include "daemon/collate/collator.h"
+
+struct subset;
+
+/* `value` is NULL for all of the data's `samples`; `key` is where it stands in the spec, for messages. Reads
+ * every index once, to check it. */
+int subset_create(const json_t *value, const char *key, uint64_t samples, const struct open_context *context,
+                  struct subset **out, struct error *err);
+void subset_destroy(struct subset *subset); /* Takes NULL. */
+
+uint64_t subset_size(const struct subset *subset);
+
+/* The same for the same indices in the same order, however they were given. */
+uint64_t subset_fingerprint(const struct subset *subset);
+
+/* The samples at up to COLLATE_MAX_ROWS places, all below the size. The two arrays must not overlap. Any
+ * number of threads at once. */
+int subset_read(const struct subset *subset, struct collate_scratch *scratch, const uint64_t *places,
+                uint64_t count, uint64_t *indices, struct error *err);
