@@ -16,6 +16,19 @@ MAKEFLAGS += --no-builtin-rules --no-print-directory
 .DEFAULT_GOAL := all
 
 include mk/libraries.mk
+include mk/deps.mk
 include mk/cuda.mk
 include mk/programs.mk
 include mk/tests.mk
+include mk/lint.mk
+include mk/install.mk
+
+.PHONY: demo clean
+# DATA reaches the script through the environment, so that the shell leaves the path alone.
+demo: export DEMO_DATA = $(value DATA)
+demo: deps
+	@+$(parallel_make) all $(VENV)/examples.stamp
+	@$(VENV)/bin/python examples/demo.py --loaderctl $(BUILD)/loaderctl -- $${DEMO_DATA:+"$$DEMO_DATA"}
+
+clean:
+	rm -rf $(addprefix $(BUILD)/,obj lint tests driver examples bundle settings.* libloaderd.so*) $(PROGRAMS)

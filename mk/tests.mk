@@ -2,21 +2,23 @@
 
 DRIVER := $(BUILD)/driver/libcuda.so.1
 DRIVER_OBJECTS := $(call objects,$(call sources,tests/driver))
-UNIT_OBJECTS := $(call objects,$(call sources,tests/unit))
-SYSTEM_OBJECTS := $(call objects,$(call sources,tests/system))
+RUNNER_OBJECTS := $(if $(findstring thread,$(SANITIZE)),$(call objects,tests/criterion_tsan.c))
+UNIT_OBJECTS := $(call objects,$(call sources,tests/unit)) $(RUNNER_OBJECTS)
+SYSTEM_OBJECTS := $(call objects,$(call sources,tests/system)) $(RUNNER_OBJECTS)
 
-UNIT_LIBS = $(call libs,$(DAEMON_LIBRARIES)) $(call shared_libs,$(TEST_LIBRARY))
-SYSTEM_LIBS = -L$(BUILD) -lloaderd -Wl,-rpath,'$$ORIGIN/..' $(call libs,$(JSON_LIBRARY)) \
-	$(call shared_libs,$(TEST_LIBRARY))
+# The older kind of search path also serves the libraries' own dependencies, which a bundle keeps in lib/.
+TEST_LIBS = $(call shared_libs,$(TEST_LIBRARY)) -Wl,--disable-new-dtags,-rpath,'$$ORIGIN/..:$$ORIGIN/../lib'
+UNIT_LIBS = $(call libs,$(DAEMON_LIBRARIES)) $(TEST_LIBS)
+SYSTEM_LIBS = -L$(BUILD) -lloaderd $(call libs,$(JSON_LIBRARY)) $(TEST_LIBS)
 
 # Symbolic, so that the addresses it hands out are those of its own functions.
 DRIVER_LDFLAGS := -shared -Wl,-soname,libcuda.so.1,-Bsymbolic,-z,nodelete,-z,defs
-$(DRIVER): $(DRIVER_OBJECTS) $(SHARED_OBJECTS)
+$(DRIVER): $(DRIVER_OBJECTS) $(LINK_SETTINGS)
 	$(call link,$(DRIVER_LDFLAGS))
 
 # An archive, so that a test links only what it calls. ONLY=daemon/order builds no other part of the daemon.
 ARCHIVE_OBJECTS := $(filter-out %/daemon/main.o,$(if $(ONLY),$(call objects,$(call sources,$(ONLY))),$(DAEMON_OBJECTS)))
-$(BUILD)/tests/daemon.a: $(ARCHIVE_OBJECTS) $(SHARED_OBJECTS) $(if $(ONLY),FORCE)
+$(BUILD)/tests/daemon.a: $(ARCHIVE_OBJECTS) $(SHARED_OBJECTS) $(LINK_SETTINGS) $(if $(ONLY),FORCE)
 	$(call step,AR) rm -f $@; $(AR) qcs $@ $(filter %.o,$^)
 
 $(BUILD)/tests/unit: $(UNIT_OBJECTS) $(BUILD)/tests/daemon.a
@@ -25,8 +27,31 @@ $(BUILD)/tests/unit: $(UNIT_OBJECTS) $(BUILD)/tests/daemon.a
 $(BUILD)/tests/system: $(SYSTEM_OBJECTS) $(SHARED_OBJECTS) $(BUILD)/libloaderd.so
 	$(call link,$(SYSTEM_LIBS))
 
+EXAMPLE := $(BUILD)/examples/consumer
+$(EXAMPLE): examples/consumer.cu client/loaderd.h $(BUILD)/libloaderd.so
+	$(call step,NVCC) $(NVCC) -O2 -Iclient $(if $(filter 1,$(WERROR)),-Werror all-warnings) -o $@ $< \
+		-L$(BUILD) -lloaderd -Xlinker -rpath='$$ORIGIN/..'
+
+# nvcc cannot link against a sanitized library.
+TEST_PROGRAMS := $(PROGRAMS) $(BUILD)/$(SONAME) $(DRIVER) $(BUILD)/tests/unit $(BUILD)/tests/system \
+	$(if $(SANITIZE),,$(if $(NVCC),$(EXAMPLE)))
+run_tests = PYTHON='$(VENV)/bin/python' scripts/run-tests.sh $1 $(BUILD) $(SUITES)
+
+.PHONY: test-programs test test-gpu test-bundle
+test-programs: all $(TEST_PROGRAMS)
+
+test test-gpu: test-deps
+	@+$(parallel_make) test-programs $(VENV)/tests.stamp
+	@$(call run_tests,$(if $(filter test-gpu,$@),--gpu))
+
+BUNDLE ?= $(BUILD)/bundle
+test-bundle: test-deps
+	@+$(parallel_make) STATIC=1 test-programs
+	@scripts/bundle-tests.sh $(BUILD) '$(BUNDLE)' $(TEST_PROGRAMS:$(BUILD)/%=%)
+
 # unit-NAME holds the tests of tests/unit/NAME*.c alone.
 .SECONDEXPANSION:
 .PRECIOUS: $(BUILD)/obj/%.o
-$(BUILD)/tests/unit-%: $$(call objects,$$(wildcard tests/unit/$$**.c tests/unit/support*.c)) $(BUILD)/tests/daemon.a
+$(BUILD)/tests/unit-%: $$(call objects,$$(wildcard tests/unit/$$**.c tests/unit/support*.c)) \
+		$(RUNNER_OBJECTS) $(BUILD)/tests/daemon.a
 	$(call link,$(UNIT_LIBS))

@@ -1,0 +1,32 @@
+# Checks layout and runs the static analysers. clang-tidy looks again only at files that have changed.
+
+C_HEADERS = $(shell find $(C_FOLDERS) -name '*.h' 2>/dev/null)
+FORMATTED = $(C_SOURCES) $(C_HEADERS) $(wildcard examples/*.cu)
+RUFF := $(VENV)/bin/ruff
+
+.PHONY: lint lint-format lint-tidy lint-python lint-shell format
+lint: lint-deps
+	@+$(parallel_make) --keep-going --output-sync lint-format lint-shell lint-python lint-tidy
+
+lint-format:
+	@clang-format --dry-run --Werror $(FORMATTED)
+
+lint-shell:
+	@shellcheck .ci/run $(shell find scripts -name '*.sh')
+
+lint-python: $(VENV)/tests.stamp $(VENV)/scripts.stamp
+	@$(RUFF) check --quiet
+	@$(RUFF) format --quiet --diff
+	@$(VENV)/bin/mypy --no-error-summary
+
+lint-tidy: $(C_SOURCES:%.c=$(BUILD)/lint/%.tidy)
+
+# The object stands for the source and every header that it includes.
+$(BUILD)/lint/%.tidy: $(BUILD)/obj/%.o .clang-tidy tests/.clang-tidy
+	$(call step,TIDY) clang-tidy --quiet $*.c -- $(ALL_CPPFLAGS) $(BINDIR_FLAG) -std=gnu11 $(WARNINGS) \
+		-fno-caret-diagnostics
+	@touch $@
+
+format: $(VENV)/scripts.stamp
+	clang-format -i $(FORMATTED)
+	$(RUFF) format --quiet

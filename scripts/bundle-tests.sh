@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Copies programs, stripped, into a folder with every shared library they need beyond the C library.
+#   bundle-tests.sh BUILD BUNDLE FILE...      each FILE is relative to BUILD
+set -euo pipefail
+
+build=$1
+bundle=$2
+shift 2
+if [[ $bundle -ef $build ]]; then
+    echo "The bundle needs a folder of its own: '$bundle' is the build folder." >&2
+    exit 1
+fi
+
+mkdir -p "$bundle/lib"
+for file in "$@"; do
+    install -D --strip "$build/$file" "$bundle/$file"
+done
+
+# The C and C++ run times must be the other machine's own.
+system='^(libc|libm|libdl|librt|libpthread|libresolv|libanl|libgcc_s|libstdc[+][+]|libloaderd)[.]so'
+(cd "$build" && ldd "$@") | awk -v own="$system" '$2 == "=>" && $1 !~ own { print $3 }' | sort -u |
+    xargs --no-run-if-empty install --mode=644 --target-directory="$bundle/lib"
+
+echo "Wrote $bundle ($(du -sh "$bundle" | cut -f1)). Beside a copy of the sources, run: scripts/run-tests.sh --gpu $bundle"

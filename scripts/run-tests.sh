@@ -1,0 +1,106 @@
+#!/usr/bin/env bash
+# Runs the test suites on programs that are already built, and builds nothing.
+#   run-tests.sh [--gpu] FOLDER [unit] [system] [python] [example]
+# FOLDER is a build folder or a test bundle. Without --gpu the simulated driver stands in for CUDA.
+set -euo pipefail
+
+gpu=false
+if [[ ${1:-} == --gpu ]]; then
+    gpu=true
+    shift
+fi
+if [[ ! -x ${1:-}/loaderd ]]; then
+    echo "usage: $0 [--gpu] FOLDER [unit] [system] [python] [example]; FOLDER must hold loaderd" >&2
+    exit 2
+fi
+LOADERD_BUILD=$(realpath "$1")
+export LOADERD_BUILD
+shift
+suites=("$@")
+if ((${#suites[@]} == 0)); then
+    suites=(unit system python)
+    ! $gpu || suites+=(example)
+fi
+
+[[ -z ${LOADERD_CORPUS:-} ]] || LOADERD_CORPUS=$(realpath -m "$LOADERD_CORPUS")
+unset LOADERD_SOCKET
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python3}
+simulator=(env -u CUDA_VISIBLE_DEVICES -u LOADERD_TEST_GPU
+    "LD_LIBRARY_PATH=$LOADERD_BUILD/driver${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}")
+if $gpu; then
+    if ! nvidia-smi --list-gpus 2>/dev/null | grep '^GPU '; then
+        echo "nvidia-smi finds no GPU. 'make test' runs the same tests on the simulated driver." >&2
+        exit 1
+    fi
+    driver=(env LOADERD_TEST_GPU=1)
+    jobs=${TEST_JOBS:-4}
+    pytest_marks=gpu
+else
+    driver=("${simulator[@]}")
+    jobs=${TEST_JOBS:-2}
+    pytest_marks=
+fi
+
+# An embedded daemon has no terminal and no parent that waits for it, so its reports can only come as files.
+reports=$(mktemp -d)
+trap 'rm -rf "$reports"' EXIT
+# Beside ASan, GCC's UBSan ignores log_path: it aborts instead, and ASan logs the abort with its stack.
+logging=log_path=$reports/report:allocator_may_return_null=1
+sanitizers=("ASAN_OPTIONS=$logging:handle_abort=1:${ASAN_OPTIONS:-}"
+    "UBSAN_OPTIONS=$logging:abort_on_error=1:print_stacktrace=1:${UBSAN_OPTIONS:-}"
+    "TSAN_OPTIONS=$logging:${TSAN_OPTIONS:-}")
+
+run_suite() {
+    case $1 in
+    unit) "${simulator[@]}" "$LOADERD_BUILD/tests/unit" --jobs "$jobs" ;;
+    system) "${driver[@]}" "$LOADERD_BUILD/tests/system" --jobs "$jobs" ;;
+    python) "${driver[@]}" "$python" -m pytest -m "$pytest_marks" ;;
+    example)
+        if [[ -x $LOADERD_BUILD/examples/consumer ]]; then
+            "${driver[@]}" "$LOADERD_BUILD/examples/consumer"
+        else
+            echo "Skipped: the example is built only with nvcc, and without sanitizers."
+        fi
+        ;;
+    *)
+        echo "There is no suite '$1': choose from unit, system, python and example." >&2
+        return 1
+        ;;
+    esac
+}
+
+# Lists the processes that the tests started and that still run: only they have our folder in their environment.
+stragglers() {
+    grep --files-with-matches --no-messages --fixed-strings "$logging" /proc/[0-9]*/environ | cut -d/ -f3 || true
+}
+
+failed=()
+for suite in "${suites[@]}"; do
+    echo "== $suite tests"
+    started=$SECONDS
+    (export "${sanitizers[@]}" && run_suite "$suite") || failed+=("$suite")
+    echo "== $suite tests took $((SECONDS - started)) s"
+done
+
+# Embedded daemons linger a little, and leaks are reported only at exit.
+deadline=$((SECONDS + 60))
+while left=$(stragglers) && [[ -n $left ]]; do
+    if ((SECONDS >= deadline)); then
+        echo "The tests left processes running: ${left//$'\n'/ }" >&2
+        failed+=(clean-up)
+        break
+    fi
+    sleep 0.2
+done
+
+# A refused allocation is only a warning: the programs are meant to survive it.
+if grep --recursive --quiet --invert-match 'WARNING: .*Sanitizer failed to allocate' "$reports"; then
+    tail --verbose --lines=+1 "$reports"/* >&2
+    failed+=(sanitizers)
+fi
+if ((${#failed[@]})); then
+    echo "FAILED: ${failed[*]}" >&2
+    exit 1
+fi
+echo "Passed: ${suites[*]}"
