@@ -11,7 +11,7 @@ DAEMON_LIBRARIES += libdeflate:libdeflate-dev
 DAEMON_LIBRARIES += zlib:zlib1g-dev
 
 library_names = $(foreach row,$1,$(firstword $(subst :, ,$(row))))
-library_cflags = $(patsubst -I%,-isystem %,$(shell $(PKG_CONFIG) --silence-errors --cflags $(call library_names,$1)))
+library_cflags = $(patsubst -I%,-isystem %,$(shell $(PKG_CONFIG) --cflags $(call library_names,$1) 2>/dev/null || true))
 shared_libs = $(shell $(PKG_CONFIG) --libs $(call library_names,$1))
 
 # The C library stays shared even with STATIC=1, because the CUDA driver is opened with dlopen.
