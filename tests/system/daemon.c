@@ -1,0 +1,90 @@
+/* Starts, questions and stops the real daemon. */
+#include "tests/system/daemon.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "tests/system/scenario.h"
+
+static bool daemon_listens(const struct process *daemon) {
+    REQUIRE(!process_has_ended(daemon->pid));
+    char *log = file_read("daemon.log");
+    bool listens = strstr(log, "listening on");
+    free(log);
+    return listens;
+}
+
+struct process daemon_start(const char *config) {
+    FILE *file = fopen("config.json", "we");
+    REQUIRE(file);
+    REQUIRE(fprintf(file, "{\"workers\": 3%s%s}", config ? ", " : "", config ?: "") > 0);
+    REQUIRE_OK(fclose(file));
+    const char *argv[] = {TEXT("%s/loaderd", getenv("LOADERD_BUILD")),
+                          "--socket",
+                          getenv("LOADERD_SOCKET"),
+                          "--config",
+                          "config.json",
+                          NULL};
+    struct process daemon = process_start(argv, "daemon.log");
+    AWAIT(daemon_listens(&daemon));
+    return daemon;
+}
+
+void daemon_stop(struct process *daemon) {
+    REQUIRE_OK(kill(daemon->pid, SIGTERM));
+    process_finish(daemon);
+}
+
+json_t *daemon_status(void) {
+    const char *argv[] = {TEXT("%s/loaderctl", getenv("LOADERD_BUILD")), "status", "--json", NULL};
+    struct process ctl = process_start(argv, "status.log");
+    process_finish(&ctl);
+    json_t *all = json_load_file("status.log", 0, NULL), *status;
+    REQUIRE_OK(json_unpack(all, "{s:[O!]}", "daemons", &status));
+    json_decref(all);
+    return status;
+}
+
+struct daemon_load daemon_load(void) {
+    json_t *status = daemon_status(), *streams, *devices;
+    json_int_t bytes;
+    REQUIRE_OK(json_unpack(status, "{s:o, s:o, s:{s:{s:I}}}", "streams", &streams, "devices", &devices,
+                           "budgets", "host", "used_bytes", &bytes));
+    struct daemon_load load = {
+        .streams = json_array_size(streams), .host_bytes = (uint64_t)bytes, .gpus = json_array_size(devices)};
+    for (size_t i = 0; i < load.gpus; i++) {
+        REQUIRE_OK(json_unpack(json_array_get(devices, i), "{s:I}", "used_bytes", &bytes));
+        load.device_bytes += (uint64_t)bytes;
+    }
+    json_decref(status);
+    return load;
+}
+
+static bool daemon_has_load(struct daemon_load want) {
+    struct daemon_load now = daemon_load();
+    return now.streams == want.streams && now.host_bytes == want.host_bytes &&
+           now.device_bytes == want.device_bytes;
+}
+
+void daemon_await_load(struct daemon_load load) {
+    AWAIT(daemon_has_load(load));
+}
+
+void daemon_await_idle(void) {
+    daemon_await_load((struct daemon_load){0});
+}
+
+bool daemon_stream_has_note(uint64_t stream_id, const char *part) {
+    json_t *status = daemon_status(), *stream, *note;
+    bool found = false;
+    size_t i, j;
+    json_array_foreach (json_object_get(status, "streams"), i, stream) {
+        if ((uint64_t)json_integer_value(json_object_get(stream, "id")) != stream_id)
+            continue;
+        json_array_foreach (json_object_get(stream, "notes"), j, note)
+            found |= strstr(json_string_value(note), part) != NULL;
+    }
+    json_decref(status);
+    return found;
+}

@@ -1,0 +1,31 @@
+/* A scenario's own daemon, on $LOADERD_SOCKET, and what loaderctl says of it. */
+#pragma once
+
+#include <jansson.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "tests/system/process.h"
+
+/* Returns once it listens. `config` is more members for its configuration, or NULL. */
+struct process daemon_start(const char *config);
+
+/* It must exit with 0, which the sanitizers and the simulated driver prevent if they found a fault. */
+void daemon_stop(struct process *daemon);
+
+/* The only daemon's entry in `loaderctl status --json`, which the caller frees. */
+json_t *daemon_status(void);
+
+struct daemon_load {
+    size_t streams;
+    uint64_t host_bytes, device_bytes;
+    size_t gpus; /* That have a context. */
+};
+
+struct daemon_load daemon_load(void);
+
+/* Waits until it has this many streams and this much memory in use again. */
+void daemon_await_load(struct daemon_load load);
+void daemon_await_idle(void);
+
+bool daemon_stream_has_note(uint64_t stream_id, const char *part);

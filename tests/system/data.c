@@ -1,0 +1,76 @@
+/* Writes .npy files and knows their rows, without any of the product's code. */
+#include "tests/system/data.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/util.h"
+#include "tests/system/scenario.h"
+
+#define HEADER_BYTES 128
+
+/* The pattern is ours alone, and checking each access to it would take most of a sanitized run. */
+#define UNCHECKED __attribute__((no_sanitize("address", "thread", "undefined")))
+
+struct pattern {
+    uint64_t key, mask;
+};
+
+static struct pattern pattern_of(const char *name, bool is_bool, int64_t sample) {
+    uint64_t key = (uint64_t)sample + 1;
+    for (; *name; name++)
+        key = (key ^ key >> 29) * UINT64_C(0x9e3779b97f4a7c15) + (uint8_t)*name;
+    return (struct pattern){.key = key, .mask = is_bool ? UINT64_C(0x0101010101010101) : UINT64_MAX};
+}
+
+UNCHECKED static void row_fill(struct pattern pattern, uint64_t *words, uint64_t row_bytes) {
+    uint64_t count = div_up(row_bytes, sizeof *words);
+    for (uint64_t i = 0; i < count; i++) {
+        uint64_t word = (pattern.key + i) * UINT64_C(0xbf58476d1ce4e5b9);
+        words[i] = (word ^ word >> 31) & pattern.mask;
+    }
+}
+
+/* The caller frees it. */
+static void *row_make(struct pattern pattern, uint64_t row_bytes) {
+    uint64_t *words = malloc(row_bytes + sizeof *words);
+    REQUIRE(words);
+    row_fill(pattern, words, row_bytes);
+    return words;
+}
+
+void data_write(const char *name, const char *descr, const char *shape, uint64_t row_bytes,
+                uint64_t samples) {
+    FILE *file = fopen(TEXT("%s.npy", name), "we");
+    REQUIRE(file);
+    const char start[] = {'\x93', 'N', 'U', 'M', 'P', 'Y', 1, 0, HEADER_BYTES - 10, 0};
+    REQUIRE_EQ(fwrite(start, 1, sizeof start, file), sizeof start);
+    const char *header = TEXT("{'descr': '%s', 'fortran_order': False, 'shape': (%llu, %s), }", descr,
+                              (unsigned long long)samples, shape);
+    REQUIRE_EQ(fprintf(file, "%-*s\n", HEADER_BYTES - 11, header), HEADER_BYTES - 10);
+    for (uint64_t sample = 0; sample < samples; sample++) {
+        void *row = row_make(pattern_of(name, descr[1] == 'b', (int64_t)sample), row_bytes);
+        REQUIRE_EQ(fwrite(row, 1, row_bytes, file), row_bytes);
+        free(row);
+    }
+    REQUIRE_OK(fclose(file));
+}
+
+void data_write_small(uint64_t samples) {
+    data_write("image", "|u1", "5, 7, 3", 105, samples);
+    data_write("label", "<i8", "", 8, samples);
+}
+
+void data_write_large(uint64_t samples) {
+    data_write("views", "<f4", "2, 3, 256, 256", 1536 * KIB, samples);
+    data_write("mask", "|b1", "2, 3, 16, 16", 1536, samples);
+    data_write("crops", "<f4", "4, 3, 128, 128", 768 * KIB, samples);
+}
+
+bool data_row_matches(const loaderd_field *field, int64_t sample, const void *row) {
+    void *want =
+        row_make(pattern_of(field->name, strcmp(field->dtype, "bool") == 0, sample), field->row_bytes);
+    bool matches = memcmp(row, want, field->row_bytes) == 0;
+    free(want);
+    return matches;
+}

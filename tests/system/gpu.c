@@ -1,0 +1,74 @@
+/* Contexts and copies for checking batches. */
+#include "tests/system/gpu.h"
+
+#include <jansson.h>
+#include <stdlib.h>
+
+#include "tests/system/scenario.h"
+
+const struct driver *gpu_driver(void) {
+    const struct driver *driver;
+    struct error err;
+    if (driver_load(&driver, &err) < 0)
+        FAIL("%s", err.text);
+    return driver;
+}
+
+bool gpu_is_real(void) {
+    return strcmp(getenv("LOADERD_TEST_GPU") ?: "", "1") == 0;
+}
+
+int gpu_ordinal(int gpu) {
+    return gpu_is_real() ? 0 : gpu;
+}
+
+void gpu_skip_if_real(const char *need) {
+    if (gpu_is_real())
+        scenario_skip(TEXT("it needs the simulated driver, for %s", need));
+}
+
+CUcontext gpu_enter(int device) {
+    CUdevice handle;
+    CUcontext context;
+    CU(cuDeviceGet(&handle, device));
+    CU(cuDevicePrimaryCtxRetain(&context, handle));
+    CU(cuCtxPushCurrent(context));
+    return context;
+}
+
+void gpu_leave(int device) {
+    CUdevice handle;
+    CUcontext context;
+    CU(cuCtxPopCurrent(&context));
+    CU(cuDeviceGet(&handle, device));
+    CU(cuDevicePrimaryCtxRelease(handle));
+}
+
+CUcontext gpu_current(void) {
+    CUcontext context;
+    CU(cuCtxGetCurrent(&context));
+    return context;
+}
+
+void gpu_read(int device, CUevent ready, const void *from, void *to, uint64_t bytes) {
+    gpu_enter(device);
+    CUstream cu_stream;
+    CU(cuStreamCreate(&cu_stream, CU_STREAM_NON_BLOCKING));
+    CU(cuStreamWaitEvent(cu_stream, ready, 0));
+    if (bytes > 0)
+        CU(cuMemcpyDtoHAsync(to, (CUdeviceptr)from, bytes, cu_stream));
+    CU(cuStreamSynchronize(cu_stream));
+    CU(cuStreamDestroy(cu_stream));
+    gpu_leave(device);
+}
+
+unsigned gpus_ever_used(pid_t pid) {
+    json_t *state, *made;
+    AWAIT((state = json_load_file(TEXT("%d.state", pid), 0, NULL)));
+    unsigned gpus = 0;
+    size_t gpu;
+    json_array_foreach (json_object_get(state, "contexts_made"), gpu, made)
+        gpus |= (unsigned)(json_integer_value(made) > 0) << gpu;
+    json_decref(state);
+    return gpus;
+}

@@ -1,0 +1,29 @@
+/* The consumer's side of CUDA, on the simulated driver or a real one. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+#include "common/driver.h"
+
+/* Calls the driver, loading it on first use, and requires success. */
+#define CU(call) REQUIRE_OK(gpu_driver()->call)
+
+const struct driver *gpu_driver(void);
+
+/* With LOADERD_TEST_GPU=1 there is one real card, which stands in for every GPU that a test names. */
+bool gpu_is_real(void);
+int gpu_ordinal(int gpu);
+void gpu_skip_if_real(const char *need);
+
+/* Makes the device's primary context current, and undoes that. */
+CUcontext gpu_enter(int device);
+void gpu_leave(int device);
+CUcontext gpu_current(void);
+
+/* Copies from the device once `ready` has fired. */
+void gpu_read(int device, CUevent ready, const void *from, void *to, uint64_t bytes);
+
+/* One bit for each simulated GPU on which the process has ever made a context. */
+unsigned gpus_ever_used(pid_t pid);
