@@ -1,0 +1,182 @@
+/* loaderctl bench: a spec's throughput on this machine, beside the ceiling measured in the same run. */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "common/text.h"
+#include "common/util.h"
+#include "ctl/ceiling.h"
+#include "ctl/feed.h"
+#include "ctl/progress.h"
+#include "ctl/report.h"
+
+#define DEFAULT_SECONDS 5
+#define LEAST_SECONDS 0.001
+#define MOST_SECONDS 1e6
+
+struct tally {
+    uint64_t batches, rows, epochs;
+    uint64_t bytes; /* Delivered to devices: filler and every replica count. */
+    uint64_t elapsed_ns;
+};
+
+struct bench {
+    uint64_t duration_ns;
+    struct feed feed;
+    struct tally tally;
+    json_t *devices; /* A name for each shard. */
+    int gpus[PROTO_MAX_GPUS];
+    size_t gpu_count;
+    bool on_host;
+    double ceiling_bytes_per_s; /* 0 if it could not be measured. */
+};
+
+static int duration_read(const struct arguments *arguments, uint64_t *duration_ns, struct error *err) {
+    const char *text = arguments_text(arguments, "seconds");
+    char *end = NULL;
+    double seconds = text ? strtod(text, &end) : DEFAULT_SECONDS;
+    if (text && (*end || !(seconds >= LEAST_SECONDS && seconds <= MOST_SECONDS)))
+        return error_set(err, USAGE_ERROR, "--seconds takes a number from %g to %.0f, not %s", LEAST_SECONDS,
+                         MOST_SECONDS, text);
+    *duration_ns = (uint64_t)(seconds * NS_PER_S);
+    return 0;
+}
+
+/* A side measurement gets a fifth of the time, and a second at most. */
+static uint64_t bench_aside_ns(const struct bench *bench) {
+    return min_u64(bench->duration_ns / 5, NS_PER_S);
+}
+
+/* Takes batches for `most_ns`, or for only `least_ns` once an epoch has ended, and ends holding one. */
+static int bench_consume(struct bench *bench, const char *what, uint64_t least_ns, uint64_t most_ns,
+                         struct error *err) {
+    struct feed *feed = &bench->feed;
+    uint64_t row_bytes = 0;
+    for (uint32_t field = 0; field < feed->info->field_count; field++)
+        row_bytes += loaderd_stream_field(feed->stream, field)->row_bytes;
+    struct tally tally = {0};
+    uint64_t started_ns = now_ns();
+    do {
+        int rc = feed_next(feed, err);
+        if (rc < 0)
+            return rc;
+        if (!feed->batch)
+            continue;
+        const loaderd_batch_info *info = loaderd_batch_describe(feed->batch);
+        tally.batches++;
+        tally.rows += info->valid_rows;
+        tally.epochs += info->last != 0;
+        for (uint32_t shard = 0; shard < feed->info->shard_count; shard++)
+            tally.bytes += loaderd_batch_shard(feed->batch, shard)->rows * row_bytes;
+        tally.elapsed_ns = now_ns() - started_ns;
+        progress_show(what, tally.elapsed_ns, most_ns);
+    } while (!feed->batch || tally.elapsed_ns < (tally.epochs ? least_ns : most_ns));
+    bench->tally = tally;
+    return 0;
+}
+
+static int bench_list_devices(struct bench *bench, struct error *err) {
+    const struct feed *feed = &bench->feed;
+    bench->devices = json_array();
+    for (uint32_t shard = 0; shard < feed->info->shard_count; shard++) {
+        int device = loaderd_batch_shard(feed->batch, shard)->device;
+        bench->on_host |= device == LOADERD_DEVICE_CPU;
+        json_t *name = device == LOADERD_DEVICE_CPU ? json_string("cpu") : json_sprintf("cuda:%d", device);
+        if (json_array_append_new(bench->devices, name) < 0)
+            return error_no_memory(err);
+    }
+    for (size_t i = 0; i < ARRAY_COUNT(feed->gpus); i++) {
+        if (feed->gpus[i].context)
+            bench->gpus[bench->gpu_count++] = (int)i;
+    }
+    return 0;
+}
+
+static int bench_measure(struct bench *bench, const struct arguments *arguments, struct error *err) {
+    struct spec_input spec;
+    int rc = spec_input_read(arguments, &spec, err);
+    if (rc == 0 && spec.bare)
+        rc = spec_input_set(&spec, "shuffle", json_true(), err);
+    if (rc == 0)
+        rc = spec_input_complete(&spec, arguments, err);
+    if (rc == 0)
+        rc = feed_open(&bench->feed, &spec, arguments, err);
+    /* The first epoch pays for page faults that later ones do not. */
+    if (rc == 0)
+        rc = bench_consume(bench, "warming up", bench_aside_ns(bench), bench->duration_ns, err);
+    if (rc == 0)
+        rc = bench_consume(bench, "measuring", bench->duration_ns, bench->duration_ns, err);
+    if (rc == 0)
+        rc = bench_list_devices(bench, err);
+    feed_close(&bench->feed);
+    spec_input_clear(&spec);
+    return rc;
+}
+
+/* A machine that cannot pin memory still streams, so its rate is still worth printing. */
+static void bench_find_ceiling(struct bench *bench) {
+    struct error err;
+    double gpus = 0, host = 0;
+    int rc = 0;
+    if (bench->gpu_count)
+        rc = ceiling_gpus(bench->gpus, bench->gpu_count, bench_aside_ns(bench), &gpus, &err);
+    if (rc == 0 && bench->on_host)
+        rc = ceiling_host(bench_aside_ns(bench), &host, &err);
+    if (rc == 0)
+        bench->ceiling_bytes_per_s = gpus + host;
+    else
+        report_note("the ceiling was not measured: %s", err.text);
+}
+
+static int bench_report(const struct bench *bench, bool as_json, struct error *err) {
+    const struct tally *tally = &bench->tally;
+    double seconds = (double)tally->elapsed_ns / NS_PER_S, ceiling = bench->ceiling_bytes_per_s;
+    double rows_per_s = (double)tally->rows / seconds, bytes_per_s = (double)tally->bytes / seconds;
+    if (as_json) {
+        json_t *result =
+            json_pack("{sO sf sI sI sI sf sf so so}", "devices", bench->devices, "seconds", seconds,
+                      "batches", (json_int_t)tally->batches, "rows", (json_int_t)tally->rows, "bytes",
+                      (json_int_t)tally->bytes, "rows_per_s", rows_per_s, "bytes_per_s", bytes_per_s,
+                      "ceiling_bytes_per_s", ceiling > 0 ? json_real(ceiling) : json_null(), "ceiling_share",
+                      ceiling > 0 ? json_real(bytes_per_s / ceiling) : json_null());
+        int rc = result ? report_json(result, err) : error_no_memory(err);
+        json_decref(result);
+        return rc;
+    }
+    report_line("%" PRIu64 " batches, %s, to %s in %.2f s", tally->batches, text_size(tally->bytes).text,
+                report_list(bench->devices).text, seconds);
+    report_line("%.0f rows/s, %.2f GB/s", rows_per_s, bytes_per_s / 1e9);
+    if (ceiling > 0)
+        report_line("%.1f%% of the ceiling, %.2f GB/s (%s%s%s)", 100 * bytes_per_s / ceiling, ceiling / 1e9,
+                    bench->gpu_count ? "pinned host-to-device copies" : "",
+                    bench->gpu_count && bench->on_host ? " plus " : "", bench->on_host ? "memcpy" : "");
+    return 0;
+}
+
+static int bench_run(const struct arguments *arguments, struct error *err) {
+    struct bench bench = {0};
+    int rc = duration_read(arguments, &bench.duration_ns, err);
+    if (rc == 0)
+        rc = bench_measure(&bench, arguments, err);
+    if (rc == 0) {
+        bench_find_ceiling(&bench);
+        rc = bench_report(&bench, arguments_text(arguments, "json") != NULL, err);
+    }
+    json_decref(bench.devices);
+    return rc;
+}
+
+const struct command bench_command = {
+    .name = "bench",
+    .usage = "SPEC [OPTION...]",
+    .summary = "Measure a spec's throughput, beside this machine's ceiling",
+    .details = SPEC_HELP,
+    .least_operands = 1,
+    .most_operands = SIZE_MAX,
+    .flags =
+        {
+            DEVICE_FLAG,
+            {"seconds", "S", "how long to measure, after warming up (default: 5)"},
+            {"json", NULL, "print JSON"},
+        },
+    .run = bench_run,
+};

@@ -1,0 +1,44 @@
+/* loaderctl inspect: what a source, or a spec's data, holds. */
+#include <inttypes.h>
+
+#include "ctl/report.h"
+#include "ctl/spec_input.h"
+
+static void dataset_print(const json_t *dataset) {
+    uint64_t samples = member_count(dataset, "samples");
+    report_line("%" PRIu64 " sample%s", samples, plural(samples));
+    size_t i;
+    const json_t *field;
+    json_array_foreach (json_object_get(dataset, "fields"), i, field) {
+        uint64_t files = member_count(field, "files");
+        report_line("  %s: %s [%s], %s, %" PRIu64 " file%s", member_text(field, "name"),
+                    member_text(field, "dtype"), report_list(json_object_get(field, "shape")).text,
+                    member_text(field, "format"), files, plural(files));
+    }
+}
+
+static int inspect_run(const struct arguments *arguments, struct error *err) {
+    struct spec_input spec;
+    json_t *dataset = NULL;
+    int rc = spec_input_read(arguments, &spec, err);
+    if (rc == 0)
+        rc = spec_input_inspect(&spec, arguments, &dataset, err);
+    if (rc == 0 && arguments_text(arguments, "json"))
+        rc = report_json(dataset, err);
+    else if (rc == 0)
+        dataset_print(dataset);
+    json_decref(dataset);
+    spec_input_clear(&spec);
+    return rc;
+}
+
+const struct command inspect_command = {
+    .name = "inspect",
+    .usage = "SPEC [--json]",
+    .summary = "Show the format, sample count and fields of a source or spec",
+    .details = SPEC_HELP,
+    .least_operands = 1,
+    .most_operands = SIZE_MAX,
+    .flags = {{"json", NULL, "print JSON"}},
+    .run = inspect_run,
+};

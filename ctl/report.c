@@ -1,0 +1,73 @@
+#include "ctl/report.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/text.h"
+#include "ctl/progress.h"
+
+#define LINE_BYTES 8192
+
+const char *member_text(const json_t *object, const char *key) {
+    const char *text = json_string_value(json_object_get(object, key));
+    return text ? text : "";
+}
+
+uint64_t member_count(const json_t *object, const char *key) {
+    return (uint64_t)json_integer_value(json_object_get(object, key));
+}
+
+double member_number(const json_t *object, const char *key) {
+    return json_number_value(json_object_get(object, key));
+}
+
+__attribute__((format(printf, 3, 0))) static void line_print(FILE *file, const char *prefix,
+                                                             const char *format, va_list values) {
+    char raw[LINE_BYTES], line[LINE_BYTES];
+    vsnprintf(raw, sizeof raw, format, values);
+    progress_end();
+    fprintf(file, "%s%s\n", prefix, text_escape(line, sizeof line, raw));
+}
+
+void report_line(const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    line_print(stdout, "", format, values);
+    va_end(values);
+}
+
+void report_note(const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    line_print(stderr, "loaderctl: ", format, values);
+    va_end(values);
+}
+
+int report_json(const json_t *value, struct error *err) {
+    /* ASCII only, so that no name can steer a terminal. */
+    char *text = json_dumps(value, JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(9));
+    if (!text)
+        return error_no_memory(err);
+    progress_end();
+    puts(text);
+    free(text);
+    return 0;
+}
+
+struct list_text report_list(const json_t *array) {
+    struct list_text list = {""};
+    size_t used = 0;
+    for (size_t i = 0; i < json_array_size(array) && used < sizeof list.text; i++) {
+        const json_t *item = json_array_get(array, i);
+        char number[24];
+        snprintf(number, sizeof number, "%" JSON_INTEGER_FORMAT, json_integer_value(item));
+        used += (size_t)snprintf(list.text + used, sizeof list.text - used, "%s%s", i ? ", " : "",
+                                 json_is_string(item) ? json_string_value(item) : number);
+    }
+    return list;
+}
+
+const char *plural(uint64_t count) {
+    return count == 1 ? "" : "s";
+}

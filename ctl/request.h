@@ -1,0 +1,19 @@
+/* Requests to daemons, as JSON values. */
+#pragma once
+
+#include <jansson.h>
+
+#include "client/connection.h"
+#include "ctl/command.h"
+
+/* Takes over `request`, which may be NULL for lack of memory. */
+int request_send(struct connection *connection, json_t *request, const loaderd_options *options,
+                 json_t **reply, struct error *err);
+
+/* For requests that a healthy daemon answers at once: gives up on one that is stopped or stuck. */
+int request_promptly(struct connection *connection, const char *socket, json_t *request, json_t **reply,
+                     struct error *err);
+
+/* A new array with the status of the daemon that --socket or $LOADERD_SOCKET names, or else of each of the
+ * user's. Starts none. Each one's "socket" is the address by which it was reached. */
+int request_statuses(const struct arguments *arguments, json_t **daemons, struct error *err);

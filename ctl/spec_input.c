@@ -1,0 +1,224 @@
+#include "ctl/spec_input.h"
+
+#include <fcntl.h>
+#include <libgen.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/dtype.h"
+#include "common/text.h"
+#include "common/util.h"
+#include "ctl/progress.h"
+#include "ctl/report.h"
+#include "ctl/request.h"
+#include "daemon/keys.h"
+#include "proto/proto.h"
+
+#define JSON_SPACE " \t\r\n"
+#define BARE_SHARD_ROWS 256
+#define BARE_SHARD_BYTES (32 * MIB)
+
+static int file_unreadable(const char *path, struct error *err) {
+    return error_set(err, -errno, "%s: cannot read it: %s; check the path and its permissions", path,
+                     strerror(errno));
+}
+
+/* The caller frees `*text` whatever the result. */
+static int file_slurp(FILE *file, const char *name, char **text, size_t *bytes, struct error *err) {
+    for (size_t room = 64 * KIB;; room *= 2) {
+        char *grown = realloc(*text, room + 1);
+        if (!grown)
+            return error_no_memory(err);
+        *text = grown;
+        *bytes += fread(grown + *bytes, 1, room + 1 - *bytes, file);
+        if (ferror(file))
+            return file_unreadable(name, err);
+        if (*bytes <= room)
+            return 0;
+        if (*bytes > PROTO_TEXT_BYTES)
+            return error_set(err, -EFBIG, "%s: JSON is limited to %s; name files with a glob, not a list",
+                             name, text_size(PROTO_TEXT_BYTES).text);
+    }
+}
+
+int json_file_read(const char *path, json_t **out, struct error *err) {
+    bool piped = strcmp(path, "-") == 0;
+    const char *name = piped ? "standard input" : path;
+    FILE *file = piped ? stdin : fopen(path, "rbe");
+    if (!file)
+        return file_unreadable(path, err);
+    char *text = NULL;
+    size_t bytes = 0;
+    int rc = file_slurp(file, name, &text, &bytes, err);
+    if (!piped)
+        fclose(file);
+    if (rc == 0)
+        rc = keys_parse(text, bytes, name, out, err);
+    free(text);
+    return rc;
+}
+
+/* Tells JSON from a brace range or a glob, which can start with the same brackets. */
+static bool text_is_json(const char *text) {
+    text += strspn(text, JSON_SPACE);
+    if (text[0] != '{' && text[0] != '[')
+        return false;
+    char next = text[1 + strspn(text + 1, JSON_SPACE)];
+    return strchr("\"'{}/#", next) || strchr(text, ':');
+}
+
+/* Binary data that starts with a brace, as safetensors can, has a NUL soon after. */
+static bool file_is_json(const char *path) {
+    char start[256] = "";
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return false;
+    ssize_t bytes = read(fd, start, sizeof start - 1);
+    close(fd);
+    return bytes > 0 && strlen(start) == (size_t)bytes &&
+           text_is_json(start + (strncmp(start, "\xef\xbb\xbf", 3) == 0 ? 3 : 0));
+}
+
+static bool operand_is_json_file(const char *operand) {
+    const char *extension = strrchr(operand, '.');
+    struct stat file;
+    if (strcmp(operand, "-") == 0 || (extension && strcasecmp(extension, ".json") == 0))
+        return true;
+    if (stat(operand, &file) < 0)
+        return false;
+    return S_ISFIFO(file.st_mode) || (S_ISREG(file.st_mode) && file_is_json(operand));
+}
+
+static int string_make(const char *text, json_t **out, struct error *err) {
+    errno = 0;
+    *out = json_string(text);
+    if (*out)
+        return 0;
+    if (errno == ENOMEM)
+        return error_no_memory(err);
+    return error_set(err, -EILSEQ, "%s: the name is not UTF-8; rename it", text);
+}
+
+static int string_append(json_t *array, const char *text, struct error *err) {
+    json_t *string = NULL;
+    int rc = string_make(text, &string, err);
+    return rc == 0 && json_array_append_new(array, string) < 0 ? error_no_memory(err) : rc;
+}
+
+/* Several operands are what the shell has made of a glob. */
+static int paths_read(const struct arguments *arguments, json_t **out, struct error *err) {
+    if (arguments->operand_count == 1)
+        return string_make(arguments->operands[0], out, err);
+    *out = json_array();
+    int rc = *out ? 0 : error_no_memory(err);
+    for (size_t i = 0; rc == 0 && i < arguments->operand_count; i++) {
+        const char *operand = arguments->operands[i];
+        if (operand_is_json_file(operand))
+            return error_set(err, USAGE_ERROR, "%s is a spec, so it must be the only argument", operand);
+        rc = string_append(*out, operand, err);
+    }
+    return rc;
+}
+
+/* `spec_path` is NULL when the spec came from no file. */
+static int directory_find(const char *spec_path, char **out, struct error *err) {
+    char copy[PATH_MAX];
+    bool descriptor = spec_path && (strcmp(spec_path, "/dev/stdin") == 0 ||
+                                    strncmp(spec_path, "/dev/fd/", strlen("/dev/fd/")) == 0 ||
+                                    strncmp(spec_path, "/proc/self/fd/", strlen("/proc/self/fd/")) == 0);
+    snprintf(copy, sizeof copy, "%s", spec_path && !descriptor ? spec_path : ".");
+    const char *directory = dirname(copy);
+    *out = realpath(directory, NULL);
+    return *out ? 0 : file_unreadable(directory, err);
+}
+
+static bool value_is_spec(const json_t *value) {
+    return json_object_get(value, "data") || json_object_get(value, "batch_size") ||
+           json_object_get(value, "global_batch_size");
+}
+
+int spec_input_read(const struct arguments *arguments, struct spec_input *spec, struct error *err) {
+    *spec = (struct spec_input){0};
+    const char *operand = arguments->operands[0];
+    bool alone = arguments->operand_count == 1;
+    bool inline_json = alone && text_is_json(operand) && access(operand, F_OK) < 0;
+    bool in_file = alone && !inline_json && operand_is_json_file(operand);
+    int rc = inline_json ? keys_parse(operand, strlen(operand), "the spec", &spec->root, err)
+             : in_file   ? json_file_read(operand, &spec->root, err)
+                         : paths_read(arguments, &spec->root, err);
+    if (rc < 0)
+        return rc;
+    spec->bare = !value_is_spec(spec->root);
+    if (spec->bare)
+        spec->root = json_pack("{so}", "data", spec->root);
+    return spec->root ? directory_find(in_file ? operand : NULL, &spec->directory, err)
+                      : error_no_memory(err);
+}
+
+void spec_input_clear(struct spec_input *spec) {
+    json_decref(spec->root);
+    free(spec->directory);
+}
+
+int spec_input_set(struct spec_input *spec, const char *key, json_t *value, struct error *err) {
+    return json_object_set_new(spec->root, key, value) < 0 ? error_no_memory(err) : 0;
+}
+
+int spec_input_inspect(const struct spec_input *spec, const struct arguments *arguments, json_t **reply,
+                       struct error *err) {
+    loaderd_options options = progress_options(arguments, spec->directory);
+    json_t *directory = NULL;
+    struct connection connection;
+    int rc = string_make(spec->directory, &directory, err);
+    if (rc == 0)
+        rc = connection_open(&options, &connection, err);
+    if (rc == 0) {
+        json_t *request =
+            json_pack("{ss sO sO}", "command", "inspect", "directory", directory, "spec", spec->root);
+        rc = request_send(&connection, request, &options, reply, err);
+        connection_close(&connection);
+    }
+    json_decref(directory);
+    return rc;
+}
+
+static double sample_bytes(const json_t *inspected) {
+    double total = 0;
+    size_t i, axis;
+    const json_t *field, *length;
+    json_array_foreach (json_object_get(inspected, "fields"), i, field) {
+        enum dtype dtype;
+        double bytes = dtype_parse(member_text(field, "dtype"), &dtype) ? dtype_bytes(dtype) : 1;
+        json_array_foreach (json_object_get(field, "shape"), axis, length)
+            bytes *= json_number_value(length);
+        total += bytes;
+    }
+    return total;
+}
+
+static int batch_size_choose(struct spec_input *spec, const struct arguments *arguments, struct error *err) {
+    json_t *inspected = NULL;
+    int rc = spec_input_inspect(spec, arguments, &inspected, err);
+    if (rc < 0)
+        return rc;
+    double bytes = sample_bytes(inspected);
+    json_decref(inspected);
+    uint64_t rows = BARE_SHARD_ROWS;
+    while (rows > 1 && (double)rows * bytes > (double)BARE_SHARD_BYTES)
+        rows /= 2;
+    rows *= max_u64(1, json_array_size(json_object_get(spec->root, "devices")));
+    return spec_input_set(spec, "batch_size", json_integer((json_int_t)rows), err);
+}
+
+int spec_input_complete(struct spec_input *spec, const struct arguments *arguments, struct error *err) {
+    int rc = arguments_text(arguments, "device") ? spec_input_set(spec, "devices", json_array(), err) : 0;
+    for (size_t i = 0; rc == 0 && i < arguments->flag_count; i++) {
+        if (strcmp(arguments->flags[i].name, "device") == 0)
+            rc = string_append(json_object_get(spec->root, "devices"), arguments->flags[i].value, err);
+    }
+    return rc == 0 && spec->bare ? batch_size_choose(spec, arguments, err) : rc;
+}

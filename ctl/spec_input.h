@@ -1,0 +1,35 @@
+/* Makes a spec of a command's operands: a JSON file, inline JSON, or the data files themselves. */
+#pragma once
+
+#include <jansson.h>
+
+#include "ctl/command.h"
+
+#define SPEC_HELP                                                                                            \
+    "SPEC is a JSON file, - for standard input, JSON itself, or one or more data files or globs."
+
+#define DEVICE_FLAG                                                                                          \
+    { "device", "DEVICE", "cpu, cuda:N or a UUID; repeat it to split each batch" }
+
+struct spec_input {
+    json_t *root;    /* An object. */
+    char *directory; /* Absolute; for relative paths. */
+    bool bare;       /* Only a source was given, and `root` holds just "data". */
+};
+
+/* Whatever the result, spec_input_clear frees `spec`. */
+int spec_input_read(const struct arguments *arguments, struct spec_input *spec, struct error *err);
+void spec_input_clear(struct spec_input *spec);
+
+/* Takes over `value`, which may be NULL for lack of memory. */
+int spec_input_set(struct spec_input *spec, const char *key, json_t *value, struct error *err);
+
+/* Applies --device, and gives a bare source a batch size. */
+int spec_input_complete(struct spec_input *spec, const struct arguments *arguments, struct error *err);
+
+/* Asks the daemon what the spec's data holds. */
+int spec_input_inspect(const struct spec_input *spec, const struct arguments *arguments, json_t **reply,
+                       struct error *err);
+
+/* Reads a JSON file, or standard input for "-". */
+int json_file_read(const char *path, json_t **out, struct error *err);
