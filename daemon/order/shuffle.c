@@ -8,6 +8,7 @@
 
 #define LEAST_DOMAIN 256 /* Halves of under 4 bits mix too slowly for 8 rounds. */
 #define BLOCK_VALUES 128
+#define VECTOR_VALUES 4
 
 /* Values on their way through the network. */
 struct block {
@@ -27,20 +28,40 @@ struct shuffle shuffle_make(uint64_t size, uint64_t key) {
     return shuffle;
 }
 
-/* A value's rounds wait for each other's multiplications, so the inner loop runs across values. */
-static void block_permute(struct block *block, const struct shuffle *shuffle) {
+/* A value's rounds wait for each other's multiplications, so the inner loops run across values. They run over
+ * whole vectors, which lets the compiler vectorise them at -O2. */
+static inline __attribute__((always_inline)) void block_rounds(struct block *block,
+                                                               const struct shuffle *shuffle) {
+    uint32_t count = (block->count + VECTOR_VALUES - 1) / VECTOR_VALUES * VECTOR_VALUES;
     uint64_t high_count = shuffle->high_count;
     uint64_t low_mask = (UINT64_C(1) << shuffle->low_bits) - 1;
     for (uint32_t round = 0; round < SHUFFLE_ROUNDS; round += 2) {
         uint64_t high_key = shuffle->round_keys[round], low_key = shuffle->round_keys[round + 1];
-        for (uint32_t i = 0; i < block->count; i++) {
+        for (uint32_t i = 0; i < count; i++) {
             uint64_t high =
                 block->high[i] + ((random_mix(high_key + block->low[i]) >> 32) * high_count >> 32);
             block->high[i] = min_u64(high, high - high_count); /* The remainder, without a branch. */
         }
-        for (uint32_t i = 0; i < block->count; i++)
+        for (uint32_t i = 0; i < count; i++)
             block->low[i] = (block->low[i] + random_mix(low_key + block->high[i])) & low_mask;
     }
+}
+
+#ifdef __x86_64__
+__attribute__((target("avx2"))) static void block_rounds_avx2(struct block *block,
+                                                              const struct shuffle *shuffle) {
+    block_rounds(block, shuffle);
+}
+#endif
+
+static void block_permute(struct block *block, const struct shuffle *shuffle) {
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx2")) {
+        block_rounds_avx2(block, shuffle);
+        return;
+    }
+#endif
+    block_rounds(block, shuffle);
 }
 
 /* Writes every value out, and keeps those beyond the size for another pass. */
@@ -60,7 +81,7 @@ static void block_retire(struct block *block, const struct shuffle *shuffle, uin
 
 void shuffle_apply(const struct shuffle *shuffle, const uint64_t *in, uint64_t count, uint64_t *out) {
     uint64_t low_mask = (UINT64_C(1) << shuffle->low_bits) - 1;
-    struct block block;
+    struct block block = {0};
     for (uint64_t first = 0; first < count; first += BLOCK_VALUES) {
         block.count = (uint32_t)min_u64(count - first, BLOCK_VALUES);
         for (uint32_t i = 0; i < block.count; i++) {
