@@ -196,6 +196,7 @@ static int parse_devices(struct spec *spec, const struct proto_gpus *gpus, struc
 static int check_division(const struct spec *spec, const char *key, uint64_t rows, uint32_t ranks,
                           struct error *err) {
     uint64_t parts = (uint64_t)ranks * spec->slice_count;
+    assert(parts > 0);
     if (rows % parts == 0)
         return 0;
     char among[64];
