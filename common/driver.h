@@ -32,6 +32,7 @@
     X(cuCtxPopCurrent, 4000, REQUIRED)                                                                       \
     X(cuCtxGetCurrent, 4000, REQUIRED)                                                                       \
     X(cuCtxSetCurrent, 4000, REQUIRED)                                                                       \
+    X(cuCtxSynchronize, 2000, REQUIRED)                                                                      \
     X(cuMemGetInfo, 3020, REQUIRED)                                                                          \
     X(cuMemAlloc, 3020, REQUIRED)                                                                            \
     X(cuMemFree, 3020, REQUIRED)                                                                             \
@@ -56,6 +57,7 @@
     X(cuStreamDestroy, 4000, REQUIRED)                                                                       \
     X(cuStreamSynchronize, 2000, REQUIRED)                                                                   \
     X(cuStreamWaitEvent, 3020, REQUIRED)                                                                     \
+    X(cuStreamIsCapturing, 10000, REQUIRED)                                                                  \
     X(cuLaunchHostFunc, 10000, REQUIRED)                                                                     \
     X(cuEventCreate, 2000, REQUIRED)                                                                         \
     X(cuEventDestroy, 4000, REQUIRED)                                                                        \

@@ -24,6 +24,9 @@ void devices_shutdown(void);
 /* The most that rings may take on each GPU; 0 means half of its memory. Never blocks. */
 void devices_set_budget(uint64_t limit_bytes);
 
+/* How long a context outlasts its last reference; a minute at first. Never blocks. */
+void devices_set_linger(uint64_t linger_ns);
+
 struct device_status {
     struct uuid uuid;
     char name[96];
@@ -34,9 +37,12 @@ struct device_status {
 /* Describes the GPUs that have a context, and returns their number. Never waits for the driver. */
 size_t devices_status(struct device_status *out, size_t capacity);
 
-/* Page-locks host memory for every GPU. Zero bytes succeed. For the host this fails with -ENOTSUP. */
+/* Page-locks host memory for every GPU. Zero bytes succeed. For the host this fails with -ENOTSUP.
+ * Keep the reference to `device` until the same range is unpinned. A copy lies within one range or none. */
 int device_pin(struct device *device, void *address, size_t bytes, struct error *err);
-void device_unpin(struct device *device, void *address, size_t bytes);
+/* The same for a read-only mapping of a file; -ENOTSUP where the GPU or the driver cannot do that safely. */
+int device_pin_read_only(struct device *device, const void *address, size_t bytes, struct error *err);
+void device_unpin(struct device *device, const void *address, size_t bytes);
 
 /* A shard's view of the collated slots: slot s starts at offset_bytes + s * stride_bytes of `staging`. */
 struct ring_request {

@@ -1,0 +1,31 @@
+/* What a device back end provides. device.h says what each call promises. */
+#pragma once
+
+#include "daemon/device/device.h"
+
+struct device_ops {
+    int (*acquire)(const struct uuid *uuid, struct device **out, struct error *err);
+    void (*release)(struct device *device); /* Absent: the device is never torn down. */
+    /* Absent: the device has no use for pinned memory. */
+    int (*pin)(struct device *device, const void *address, size_t bytes, bool read_only, struct error *err);
+    void (*unpin)(struct device *device, const void *address, size_t bytes);
+    /* Fills in a ring that is empty but for `device`. ring_destroy follows even if it fails. */
+    int (*ring_create)(struct device_ring *ring, const struct ring_request *request, struct error *err);
+    void (*ring_destroy)(struct device_ring *ring); /* Absent: the descriptor is all there is. */
+    void (*submit)(struct transfer *transfer);      /* Absent: its rings need no copies. */
+};
+
+struct device {
+    const struct device_ops *ops;
+};
+
+/* Fixed at create. */
+struct device_ring {
+    struct device *device;
+    struct ring_export export;
+    /* A GPU's only. */
+    uint64_t address; /* 0 until reserved. */
+    bool mapped;
+};
+
+extern const struct device_ops cuda_ops, host_ops;

@@ -1,0 +1,236 @@
+/* Runs a GPU's transfers in groups, one event a group. The feeder takes whatever has queued up, so groups
+ * are single transfers when load is light and grow as it rises. Both threads sleep while there is no work. */
+#include "daemon/device/copier.h"
+
+#include <stdlib.h>
+
+#include "daemon/device/issue.h"
+
+#define GROUP_COUNT 64
+
+/* A group is closed at either limit, since its first transfer is reported only with its last. */
+#define GROUP_BYTES (4 * MIB)
+#define GROUP_COPIES 32
+
+/* The feeder's until it is counted in `issued`, then the reporter's until it is counted in `landed`. */
+struct group {
+    CUevent event;
+    struct transfer *first;
+    uint64_t bytes;
+    CUresult last_result;   /* Of issuing the last transfer: one that fails closes its group. */
+    CUresult record_result; /* Concerns them all. */
+};
+
+struct copier {
+    /* Fixed at create. */
+    const struct gpu *gpu;
+    CUstream cu_stream;
+    pthread_t feeder, reporter;
+    bool feeder_runs, reporter_runs;
+
+    struct group groups[GROUP_COUNT];
+
+    pthread_mutex_t lock; /* Covers the rest, and is never held across a call of the driver. */
+    pthread_cond_t can_feed, can_report;
+    struct transfer *queue, **queue_end;
+    uint64_t issued, landed; /* Groups. */
+    uint64_t copied_bytes, busy_ns, busy_since_ns;
+    bool stopping;
+};
+
+void copier_submit(struct copier *copier, struct transfer *transfer) {
+    transfer->next = NULL;
+    pthread_mutex_lock(&copier->lock);
+    if (!copier->queue)
+        pthread_cond_signal(&copier->can_feed);
+    *copier->queue_end = transfer;
+    copier->queue_end = &transfer->next;
+    pthread_mutex_unlock(&copier->lock);
+}
+
+/* Issues one group from the front of `backlog`, and returns the rest. */
+static struct transfer *group_issue(const struct copier *copier, struct group *group,
+                                    struct transfer *backlog, CUresult entered) {
+    *group = (struct group){.event = group->event, .first = backlog};
+    struct transfer *last;
+    size_t copy_count = 0;
+    do {
+        last = backlog;
+        backlog = last->next;
+        copy_count += last->copy_count;
+        group->last_result = entered ? entered : transfer_issue(last, copier->cu_stream, &group->bytes);
+    } while (backlog && group->last_result == CUDA_SUCCESS && group->bytes < GROUP_BYTES &&
+             copy_count < GROUP_COPIES);
+    last->next = NULL;
+    group->record_result =
+        entered ? entered : copier->gpu->driver->cuEventRecord(group->event, copier->cu_stream);
+    return backlog;
+}
+
+static void *feeder_run(void *argument) {
+    struct copier *copier = argument;
+    (void)pthread_setname_np(pthread_self(), "gpu-feeder");
+    CUresult entered = copier->gpu->driver->cuCtxSetCurrent(copier->gpu->context);
+    struct transfer *backlog = NULL;
+    pthread_mutex_lock(&copier->lock);
+    while (!copier->stopping) {
+        if ((!backlog && !copier->queue) || copier->issued - copier->landed == GROUP_COUNT) {
+            pthread_cond_wait(&copier->can_feed, &copier->lock);
+            continue;
+        }
+        if (!backlog) {
+            backlog = copier->queue;
+            copier->queue = NULL;
+            copier->queue_end = &copier->queue;
+        }
+        struct group *group = &copier->groups[copier->issued % GROUP_COUNT];
+        pthread_mutex_unlock(&copier->lock);
+        uint64_t started_ns = now_ns();
+        backlog = group_issue(copier, group, backlog, entered);
+        pthread_mutex_lock(&copier->lock);
+        if (copier->issued++ == copier->landed) {
+            copier->busy_since_ns = max_u64(copier->busy_since_ns, started_ns);
+            pthread_cond_signal(&copier->can_report);
+        }
+    }
+    pthread_mutex_unlock(&copier->lock);
+    return NULL;
+}
+
+static CUresult group_await(const struct copier *copier, const struct group *group) {
+    const struct driver *driver = copier->gpu->driver;
+    CUresult result = group->record_result ? group->record_result : driver->cuEventSynchronize(group->event);
+    if (result == CUDA_SUCCESS)
+        return result;
+    /* The event proves nothing, and the sources are about to be handed back. */
+    CUresult drained = driver->cuStreamSynchronize(copier->cu_stream);
+    return drained ? drained : result;
+}
+
+static void group_report(const struct copier *copier, const struct group *group, CUresult result) {
+    struct transfer *next;
+    for (struct transfer *transfer = group->first; transfer; transfer = next) {
+        next = transfer->next;
+        if (!next && result == CUDA_SUCCESS)
+            result = group->last_result;
+        struct error err;
+        if (result != CUDA_SUCCESS)
+            gpu_error(copier->gpu, result, "copy a batch", &err);
+        transfer->done(transfer, result == CUDA_SUCCESS ? NULL : &err);
+    }
+}
+
+static void group_retire(struct copier *copier, uint64_t copied_bytes) {
+    uint64_t landed_ns = now_ns();
+    copier->busy_ns += landed_ns - copier->busy_since_ns;
+    copier->busy_since_ns = landed_ns;
+    copier->copied_bytes += copied_bytes;
+    if (copier->issued - copier->landed++ == GROUP_COUNT)
+        pthread_cond_signal(&copier->can_feed);
+}
+
+static void *reporter_run(void *argument) {
+    struct copier *copier = argument;
+    (void)pthread_setname_np(pthread_self(), "gpu-reporter");
+    /* Should this fail, so will the waits, and the transfers will say so. */
+    gpu_check(copier->gpu, copier->gpu->driver->cuCtxSetCurrent(copier->gpu->context), "enter its context");
+    pthread_mutex_lock(&copier->lock);
+    while (!copier->stopping) {
+        if (copier->landed == copier->issued) {
+            pthread_cond_wait(&copier->can_report, &copier->lock);
+            continue;
+        }
+        const struct group group = copier->groups[copier->landed % GROUP_COUNT];
+        pthread_mutex_unlock(&copier->lock);
+        CUresult result = group_await(copier, &group);
+        pthread_mutex_lock(&copier->lock);
+        group_retire(copier, result == CUDA_SUCCESS ? group.bytes : 0);
+        pthread_mutex_unlock(&copier->lock);
+        group_report(copier, &group, result);
+        pthread_mutex_lock(&copier->lock);
+    }
+    pthread_mutex_unlock(&copier->lock);
+    return NULL;
+}
+
+void copier_status(struct copier *copier, struct device_status *status) {
+    pthread_mutex_lock(&copier->lock);
+    status->copied_bytes = copier->copied_bytes;
+    status->busy_ns =
+        copier->busy_ns + (copier->issued > copier->landed ? now_ns() - copier->busy_since_ns : 0);
+    pthread_mutex_unlock(&copier->lock);
+}
+
+static CUresult handles_create(struct copier *copier) {
+    const struct gpu *gpu = copier->gpu;
+    CUresult result = gpu_enter(gpu);
+    if (result != CUDA_SUCCESS)
+        return result;
+    result = gpu->driver->cuStreamCreate(&copier->cu_stream, CU_STREAM_NON_BLOCKING);
+    /* Without BLOCKING_SYNC a wait spins. */
+    for (size_t i = 0; i < GROUP_COUNT && result == CUDA_SUCCESS; i++)
+        result = gpu->driver->cuEventCreate(&copier->groups[i].event,
+                                            CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING);
+    gpu_leave(gpu);
+    return result;
+}
+
+static void handles_destroy(const struct copier *copier) {
+    const struct gpu *gpu = copier->gpu;
+    if (!gpu_check(gpu, gpu_enter(gpu), "destroy its copy stream"))
+        return;
+    for (size_t i = 0; i < GROUP_COUNT && copier->groups[i].event; i++)
+        gpu_check(gpu, gpu->driver->cuEventDestroy(copier->groups[i].event), "destroy an event");
+    if (copier->cu_stream)
+        gpu_check(gpu, gpu->driver->cuStreamDestroy(copier->cu_stream), "destroy its copy stream");
+    gpu_leave(gpu);
+}
+
+static int copier_start(struct copier *copier, struct error *err) {
+    CUresult result = handles_create(copier);
+    if (result != CUDA_SUCCESS)
+        return gpu_error(copier->gpu, result, "create a copy stream", err);
+    int rc = gpu_thread_start(&copier->feeder, feeder_run, copier, err);
+    copier->feeder_runs = rc == 0;
+    if (rc == 0)
+        rc = gpu_thread_start(&copier->reporter, reporter_run, copier, err);
+    copier->reporter_runs = rc == 0;
+    return rc;
+}
+
+int copier_create(const struct gpu *gpu, struct copier **out, struct error *err) {
+    struct copier *copier = malloc(sizeof(*copier));
+    if (!copier)
+        return error_no_memory(err);
+    *copier = (struct copier){.gpu = gpu,
+                              .lock = PTHREAD_MUTEX_INITIALIZER,
+                              .can_feed = PTHREAD_COND_INITIALIZER,
+                              .can_report = PTHREAD_COND_INITIALIZER,
+                              .queue_end = &copier->queue};
+    int rc = copier_start(copier, err);
+    if (rc < 0) {
+        copier_destroy(copier);
+        return rc;
+    }
+    *out = copier;
+    return 0;
+}
+
+void copier_destroy(struct copier *copier) {
+    if (!copier)
+        return;
+    pthread_mutex_lock(&copier->lock);
+    copier->stopping = true;
+    pthread_cond_signal(&copier->can_feed);
+    pthread_cond_signal(&copier->can_report);
+    pthread_mutex_unlock(&copier->lock);
+    if (copier->feeder_runs)
+        pthread_join(copier->feeder, NULL);
+    if (copier->reporter_runs)
+        pthread_join(copier->reporter, NULL);
+    handles_destroy(copier);
+    pthread_cond_destroy(&copier->can_report);
+    pthread_cond_destroy(&copier->can_feed);
+    pthread_mutex_destroy(&copier->lock);
+    free(copier);
+}

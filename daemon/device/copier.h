@@ -1,0 +1,15 @@
+/* A GPU's copy stream, the thread that feeds it and the thread that reports what has landed. */
+#pragma once
+
+#include "daemon/device/gpu.h"
+
+struct copier;
+
+int copier_create(const struct gpu *gpu, struct copier **out, struct error *err);
+void copier_destroy(struct copier *copier); /* Takes NULL. No transfer may be in flight. */
+
+/* Transfers are done in the order in which they were submitted. */
+void copier_submit(struct copier *copier, struct transfer *transfer);
+
+/* Fills in copied_bytes and busy_ns. */
+void copier_status(struct copier *copier, struct device_status *status);

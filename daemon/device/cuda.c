@@ -1,0 +1,189 @@
+/* The CUDA back end's memory: pinned host ranges, and rings that travel as descriptors. */
+#include <fcntl.h>
+#include <inttypes.h>
+
+#include "daemon/device/copier.h"
+#include "daemon/device/gpu.h"
+
+#define SLOT_ALIGNMENT_BYTES 256
+#define MAX_RING_BYTES (UINT64_C(1) << 62) /* Beyond any GPU, and safe to round up. */
+
+/* Drivers before 570 mark even read-only pages dirty when they unpin them. CUDA 12.8 came with 570. */
+#define CLEAN_UNPIN_VERSION 12080
+
+static int read_only_check(const struct gpu *gpu, struct error *err) {
+    int version = 0;
+    int supported = 0;
+    CUresult result = gpu->driver->cuDriverGetVersion(&version);
+    if (result == CUDA_SUCCESS)
+        result = gpu->driver->cuDeviceGetAttribute(
+            &supported, CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED, gpu->cu_device);
+    if (result != CUDA_SUCCESS)
+        return gpu_error(gpu, result, "read its properties", err);
+    if (version < CLEAN_UNPIN_VERSION)
+        return error_set(err, -ENOTSUP, "pinning a file's pages needs NVIDIA driver 570 or later");
+    if (!supported)
+        return error_set(err, -ENOTSUP, "%s cannot pin read-only memory", uuid_format(&gpu->uuid).text);
+    return 0;
+}
+
+static void cuda_unpin(struct device *device, const void *address, size_t bytes) {
+    const struct gpu *gpu = gpu_of(device);
+    if (!gpu_check(gpu, gpu_enter(gpu), "unpin memory"))
+        return;
+    uint8_t *end = (uint8_t *)address + bytes;
+    for (uint8_t *piece = (uint8_t *)address; piece < end;
+         piece += pin_piece_bytes((uintptr_t)piece, end - piece))
+        gpu_check(gpu, gpu->driver->cuMemHostUnregister(piece), "unpin memory");
+    gpu_leave(gpu);
+}
+
+static int cuda_pin(struct device *device, const void *address, size_t bytes, bool read_only,
+                    struct error *err) {
+    const struct gpu *gpu = gpu_of(device);
+    int rc = read_only ? read_only_check(gpu, err) : 0;
+    if (rc < 0)
+        return rc;
+    CUresult result = gpu_enter(gpu);
+    if (result != CUDA_SUCCESS)
+        return gpu_error(gpu, result, "pin memory", err);
+    unsigned flags = CU_MEMHOSTREGISTER_PORTABLE | (read_only ? CU_MEMHOSTREGISTER_READ_ONLY : 0);
+    size_t pinned_bytes = 0;
+    while (result == CUDA_SUCCESS && pinned_bytes < bytes) {
+        uint8_t *piece = (uint8_t *)address + pinned_bytes;
+        size_t piece_bytes = pin_piece_bytes((uintptr_t)piece, bytes - pinned_bytes);
+        result = gpu->driver->cuMemHostRegister(piece, piece_bytes, flags);
+        if (result == CUDA_SUCCESS)
+            pinned_bytes += piece_bytes;
+    }
+    gpu_leave(gpu);
+    if (result == CUDA_SUCCESS)
+        return 0;
+    cuda_unpin(device, address, pinned_bytes);
+    return driver_error(err, result,
+                        "the driver cannot pin %" PRIu64 " MiB of host memory; free some, or lower "
+                        "batch_size or prefetch",
+                        div_up(bytes, MIB));
+}
+
+static int shortage_error(const struct gpu *gpu, uint64_t bytes, struct error *err) {
+    size_t free_bytes;
+    size_t total_bytes;
+    if (gpu->driver->cuMemGetInfo(&free_bytes, &total_bytes) != CUDA_SUCCESS)
+        return gpu_error(gpu, CUDA_ERROR_OUT_OF_MEMORY, "allocate the stream's memory", err);
+    return driver_error(err, CUDA_ERROR_OUT_OF_MEMORY,
+                        "%s is out of memory: the stream needs %" PRIu64 " MiB, and %" PRIu64 " of %" PRIu64
+                        " MiB are free; lower batch_size or prefetch, or free some GPU memory",
+                        uuid_format(&gpu->uuid).text, div_up(bytes, MIB), free_bytes / MIB,
+                        total_bytes / MIB);
+}
+
+static CUresult ring_map(struct device_ring *ring, CUmemGenericAllocationHandle handle,
+                         CUmemLocation location) {
+    const struct driver *driver = gpu_of(ring->device)->driver;
+    CUdeviceptr address;
+    CUresult result = driver->cuMemAddressReserve(&address, ring->export.bytes, 0, 0, 0);
+    if (result != CUDA_SUCCESS)
+        return result;
+    ring->address = address;
+    result = driver->cuMemMap(address, ring->export.bytes, 0, handle, 0);
+    if (result != CUDA_SUCCESS)
+        return result;
+    ring->mapped = true;
+    const CUmemAccessDesc access = {.location = location, .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    return driver->cuMemSetAccess(address, ring->export.bytes, &access, 1);
+}
+
+static int ring_share(struct device_ring *ring, CUmemGenericAllocationHandle handle, struct error *err) {
+    const struct gpu *gpu = gpu_of(ring->device);
+    int fd = -1;
+    CUresult result =
+        gpu->driver->cuMemExportToShareableHandle(&fd, handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+    if (result != CUDA_SUCCESS)
+        return driver_error(err, result,
+                            "%s: cannot export the stream's memory; check the limit of open files",
+                            uuid_format(&gpu->uuid).text);
+    ring->export.fd = fd;
+    (void)fcntl(fd, F_SETFD, FD_CLOEXEC); /* Cannot fail on an open descriptor. */
+    return 0;
+}
+
+static int ring_allocate(struct device_ring *ring, const CUmemAllocationProp *properties, struct error *err) {
+    const struct gpu *gpu = gpu_of(ring->device);
+    CUmemGenericAllocationHandle handle;
+    CUresult result = gpu->driver->cuMemCreate(&handle, ring->export.bytes, properties, 0);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY)
+        return shortage_error(gpu, ring->export.bytes, err);
+    if (result != CUDA_SUCCESS)
+        return gpu_error(gpu, result, "allocate the stream's memory", err);
+    result = ring_map(ring, handle, properties->location);
+    int rc = result == CUDA_SUCCESS ? ring_share(ring, handle, err)
+                                    : gpu_error(gpu, result, "map the stream's memory", err);
+    /* From here the mapping keeps the memory. */
+    gpu_check(gpu, gpu->driver->cuMemRelease(handle), "release an allocation");
+    return rc;
+}
+
+/* Sets the ring's size once the budget has granted it. Even an empty ring has memory to export. */
+static int ring_size(struct device_ring *ring, const struct ring_request *request,
+                     const CUmemAllocationProp *properties, struct error *err) {
+    struct gpu *gpu = gpu_of(ring->device);
+    size_t granule_bytes;
+    CUresult result = gpu->driver->cuMemGetAllocationGranularity(&granule_bytes, properties,
+                                                                 CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+    if (result != CUDA_SUCCESS)
+        return gpu_error(gpu, result, "read its allocation granularity", err);
+    uint64_t stride_bytes = round_up(min_u64(request->shard_bytes, MAX_RING_BYTES), SLOT_ALIGNMENT_BYTES);
+    uint64_t bytes;
+    if (__builtin_mul_overflow(stride_bytes, request->slot_count, &bytes) || bytes > MAX_RING_BYTES)
+        bytes = MAX_RING_BYTES;
+    bytes = round_up(max_u64(bytes, 1), granule_bytes);
+    int rc = gpus_charge(gpu, bytes, err);
+    if (rc < 0)
+        return rc;
+    ring->export.bytes = bytes;
+    ring->export.stride_bytes = stride_bytes;
+    return 0;
+}
+
+static int cuda_ring_create(struct device_ring *ring, const struct ring_request *request, struct error *err) {
+    const struct gpu *gpu = gpu_of(ring->device);
+    const CUmemAllocationProp properties = {
+        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+        .requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+        .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu->cu_device},
+    };
+    CUresult result = gpu_enter(gpu);
+    if (result != CUDA_SUCCESS)
+        return gpu_error(gpu, result, "enter its context", err);
+    int rc = ring_size(ring, request, &properties, err);
+    if (rc == 0)
+        rc = ring_allocate(ring, &properties, err);
+    gpu_leave(gpu);
+    return rc;
+}
+
+static void cuda_ring_destroy(struct device_ring *ring) {
+    struct gpu *gpu = gpu_of(ring->device);
+    if (ring->address && gpu_check(gpu, gpu_enter(gpu), "free a ring")) {
+        if (!ring->mapped ||
+            gpu_check(gpu, gpu->driver->cuMemUnmap(ring->address, ring->export.bytes), "unmap a ring"))
+            gpu_check(gpu, gpu->driver->cuMemAddressFree(ring->address, ring->export.bytes), "free a ring");
+        gpu_leave(gpu);
+    }
+    gpus_refund(gpu, ring->export.bytes);
+}
+
+static void cuda_submit(struct transfer *transfer) {
+    copier_submit(gpu_of(transfer->ring->device)->copier, transfer);
+}
+
+const struct device_ops cuda_ops = {
+    .acquire = gpus_acquire,
+    .release = gpus_release,
+    .pin = cuda_pin,
+    .unpin = cuda_unpin,
+    .ring_create = cuda_ring_create,
+    .ring_destroy = cuda_ring_destroy,
+    .submit = cuda_submit,
+};
