@@ -1,0 +1,254 @@
+#include "daemon/collate/pool.h"
+
+#include <semaphore.h>
+#include <stdlib.h>
+
+#include "common/util.h"
+#include "daemon/log.h"
+#include "daemon/thread.h"
+
+#define MAX_THREADS (4 * POOL_MAX_WORKERS)
+#define STUCK_NS NS_PER_S
+#define WATCH_NS (STUCK_NS / 4)
+/* Each worker that finds work wakes this many more, so that no single thread pays for waking them all. */
+#define WAKE_FAN_OUT 2
+
+struct worker {
+    pthread_t thread; /* Fixed at start, as is `scratch`. */
+    struct collate_scratch *scratch;
+    sem_t wake;
+    /* Under pool.lock. */
+    struct pool_lane *lane; /* Of the task in progress. */
+    uint64_t started_ns;
+    bool stuck;
+};
+
+static struct {
+    pthread_mutex_t lock; /* Covers the rest. */
+    pthread_cond_t lane_idle, watcher_wake;
+    TAILQ_HEAD(, pool_lane) lanes;
+    struct worker *workers[MAX_THREADS];
+    struct worker *idle[MAX_THREADS]; /* A stack: the worker that slept last has the warmest cache. */
+    uint32_t worker_count, idle_count;
+    uint32_t size, busy, stuck, waking;
+    uint64_t waiting;
+    pthread_t watcher;
+    bool watcher_started, watcher_asleep, stopping;
+} pool = {.lock = PTHREAD_MUTEX_INITIALIZER,
+          .lane_idle = PTHREAD_COND_INITIALIZER,
+          .watcher_wake = PTHREAD_COND_INITIALIZER,
+          .lanes = TAILQ_HEAD_INITIALIZER(pool.lanes)};
+
+static void unlock_and_wake(void) {
+    struct worker *woken[WAKE_FAN_OUT];
+    size_t count = 0;
+    while (count < WAKE_FAN_OUT && pool.idle_count && pool.waking < pool.waiting &&
+           pool.busy + pool.waking < pool.size + pool.stuck) {
+        woken[count++] = pool.idle[--pool.idle_count];
+        pool.waking++;
+    }
+    pthread_mutex_unlock(&pool.lock);
+    while (count)
+        sem_post(&woken[--count]->wake);
+}
+
+static struct pool_lane *lane_choose(void) {
+    if (pool.busy >= pool.size + pool.stuck)
+        return NULL;
+    struct pool_lane *best = NULL;
+    struct pool_lane *lane;
+    TAILQ_FOREACH (lane, &pool.lanes, link) {
+        if (lane->running == 0)
+            return lane;
+        if (lane->running < (best ? best->running : pool.size))
+            best = lane;
+    }
+    return best;
+}
+
+static void task_begin(struct worker *worker, struct pool_lane *lane) {
+    TAILQ_REMOVE(&pool.lanes, lane, link);
+    if (--lane->waiting)
+        TAILQ_INSERT_TAIL(&pool.lanes, lane, link);
+    lane->running++;
+    pool.waiting--;
+    pool.busy++;
+    worker->lane = lane;
+    worker->started_ns = now_ns();
+    if (pool.watcher_asleep) {
+        pool.watcher_asleep = false;
+        pthread_cond_signal(&pool.watcher_wake);
+    }
+}
+
+static void task_end(struct worker *worker) {
+    if (--worker->lane->running == 0)
+        pthread_cond_broadcast(&pool.lane_idle);
+    pool.busy--;
+    pool.stuck -= worker->stuck;
+    worker->stuck = false;
+    worker->lane = NULL;
+}
+
+static void worker_sleep(struct worker *worker) {
+    pool.idle[pool.idle_count++] = worker;
+    pthread_mutex_unlock(&pool.lock);
+    while (sem_wait(&worker->wake) < 0)
+        continue;
+    pthread_mutex_lock(&pool.lock);
+    pool.waking--;
+}
+
+static void *worker_main(void *argument) {
+    struct worker *worker = argument;
+    pthread_mutex_lock(&pool.lock);
+    while (!pool.stopping) {
+        struct pool_lane *lane = lane_choose();
+        if (!lane) {
+            worker_sleep(worker);
+            continue;
+        }
+        task_begin(worker, lane);
+        unlock_and_wake();
+        lane->run(lane, worker->scratch);
+        pthread_mutex_lock(&pool.lock);
+        task_end(worker);
+    }
+    pthread_mutex_unlock(&pool.lock);
+    return NULL;
+}
+
+static void worker_destroy(struct worker *worker) {
+    sem_destroy(&worker->wake);
+    collate_scratch_destroy(worker->scratch);
+    free(worker);
+}
+
+static int workers_add(uint32_t wanted, struct error *err) {
+    while (pool.worker_count < wanted && pool.worker_count < MAX_THREADS) {
+        struct worker *worker = calloc(1, sizeof *worker);
+        if (!worker)
+            return error_no_memory(err);
+        sem_init(&worker->wake, 0, 0);
+        worker->scratch = collate_scratch_create();
+        int rc = worker->scratch ? thread_start(&worker->thread, "worker", worker_main, worker, err)
+                                 : error_no_memory(err);
+        if (rc) {
+            worker_destroy(worker);
+            return rc;
+        }
+        pool.workers[pool.worker_count++] = worker;
+    }
+    return 0;
+}
+
+static void stuck_workers_replace(void) {
+    uint64_t now = now_ns();
+    uint32_t before = pool.stuck;
+    for (uint32_t i = 0; i < pool.worker_count; i++) {
+        struct worker *worker = pool.workers[i];
+        if (worker->lane && !worker->stuck && now - worker->started_ns >= STUCK_NS) {
+            worker->stuck = true;
+            pool.stuck++;
+        }
+    }
+    if (pool.stuck == before)
+        return;
+    struct error err;
+    int rc = workers_add(pool.size + pool.stuck, &err);
+    unlock_and_wake();
+    if (rc)
+        log_warning("a worker that is stuck in a read could not be replaced: %s", err.text);
+    pthread_mutex_lock(&pool.lock);
+}
+
+static void *watcher_main(void *unused) {
+    (void)unused;
+    pthread_mutex_lock(&pool.lock);
+    while (!pool.stopping) {
+        /* First a whole period, so that a pool that is busy on and off does not wake this thread each time.
+         */
+        struct timespec until;
+        clock_gettime(CLOCK_REALTIME, &until);
+        until = timespec_from_ns((uint64_t)until.tv_sec * NS_PER_S + (uint64_t)until.tv_nsec + WATCH_NS);
+        pthread_cond_timedwait(&pool.watcher_wake, &pool.lock, &until);
+        stuck_workers_replace();
+        pool.watcher_asleep = pool.busy == pool.stuck;
+        while (pool.watcher_asleep && !pool.stopping)
+            pthread_cond_wait(&pool.watcher_wake, &pool.lock);
+    }
+    pthread_mutex_unlock(&pool.lock);
+    return NULL;
+}
+
+int pool_resize(uint32_t workers, struct error *err) {
+    pthread_mutex_lock(&pool.lock);
+    int rc = workers_add(workers + pool.stuck, err);
+    if (rc == 0 && !pool.watcher_started) {
+        rc = thread_start(&pool.watcher, "pool-watcher", watcher_main, NULL, err);
+        pool.watcher_started = rc == 0;
+    }
+    if (rc == 0)
+        pool.size = workers;
+    unlock_and_wake();
+    return rc;
+}
+
+uint32_t pool_size(void) {
+    pthread_mutex_lock(&pool.lock);
+    uint32_t size = pool.size;
+    pthread_mutex_unlock(&pool.lock);
+    return size;
+}
+
+void pool_stop(void) {
+    pthread_mutex_lock(&pool.lock);
+    pool.stopping = true;
+    pthread_cond_signal(&pool.watcher_wake);
+    pthread_mutex_unlock(&pool.lock);
+    if (pool.watcher_started)
+        pthread_join(pool.watcher, NULL);
+    for (uint32_t i = 0; i < pool.worker_count; i++) {
+        sem_post(&pool.workers[i]->wake);
+        pthread_join(pool.workers[i]->thread, NULL);
+    }
+    while (pool.worker_count)
+        worker_destroy(pool.workers[--pool.worker_count]);
+}
+
+void pool_post(struct pool_lane *lane, uint64_t count) {
+    if (count == 0)
+        return;
+    pthread_mutex_lock(&pool.lock);
+    if (lane->waiting == 0)
+        TAILQ_INSERT_TAIL(&pool.lanes, lane, link);
+    lane->waiting += count;
+    pool.waiting += count;
+    unlock_and_wake();
+}
+
+void pool_drain(struct pool_lane *lane) {
+    pthread_mutex_lock(&pool.lock);
+    if (lane->waiting)
+        TAILQ_REMOVE(&pool.lanes, lane, link);
+    pool.waiting -= lane->waiting;
+    lane->waiting = 0;
+    while (lane->running)
+        pthread_cond_wait(&pool.lane_idle, &pool.lock);
+    pthread_mutex_unlock(&pool.lock);
+}
+
+uint64_t pool_stuck_ns(const struct pool_lane *lane, char *path, size_t path_bytes) {
+    pthread_mutex_lock(&pool.lock);
+    const struct worker *oldest = NULL;
+    for (uint32_t i = 0; i < pool.worker_count; i++) {
+        const struct worker *worker = pool.workers[i];
+        if (worker->lane == lane && worker->stuck && (!oldest || worker->started_ns < oldest->started_ns))
+            oldest = worker;
+    }
+    uint64_t stuck_ns = oldest ? now_ns() - oldest->started_ns : 0;
+    if (oldest)
+        collate_scratch_reading(oldest->scratch, path, path_bytes);
+    pthread_mutex_unlock(&pool.lock);
+    return stuck_ns;
+}

@@ -1,0 +1,37 @@
+/* The worker threads that all streams share.
+ *
+ * A free worker serves the lane that occupies the fewest workers, so slow tasks cannot crowd out quick ones.
+ * A task that takes over a second stops counting against the pool's size, and no lane runs more tasks at once
+ * than that size, so reads that hang hold up only their own stream. */
+#pragma once
+
+#include <sys/queue.h>
+
+#include "daemon/collate/collator.h"
+
+#define POOL_MAX_WORKERS 256U
+
+/* One stream's way into the pool. Set `run` and zero the rest. */
+struct pool_lane {
+    void (*run)(struct pool_lane *lane, struct collate_scratch *scratch);
+    /* Under the pool's lock. */
+    uint64_t waiting;
+    uint32_t running;
+    TAILQ_ENTRY(pool_lane) link; /* While `waiting` is not 0. */
+};
+
+/* Starts the pool, or changes how many tasks run at once. Control thread only. */
+int pool_resize(uint32_t workers, struct error *err);
+uint32_t pool_size(void);
+
+/* At exit, when every lane is drained. */
+void pool_stop(void);
+
+/* Asks for `count` more calls of the lane's `run`. */
+void pool_post(struct pool_lane *lane, uint64_t count);
+
+/* Drops the calls that have not started, and waits for the others. Nothing may be posted meanwhile. */
+void pool_drain(struct pool_lane *lane);
+
+/* How long the lane's oldest task has run, if that is over a second, and which file it reads; else 0. */
+uint64_t pool_stuck_ns(const struct pool_lane *lane, char *path, size_t path_bytes);

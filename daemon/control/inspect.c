@@ -1,0 +1,17 @@
+/* The "inspect" request: describes a spec's data without opening a stream. */
+#include "daemon/control/requests.h"
+
+json_t *request_inspect(const json_t *request, struct open_context *context, struct error *err) {
+    const json_t *spec = json_object_get(request, "spec");
+    if (spec_check_keys(spec, err))
+        return NULL;
+    const json_t *data = json_object_get(spec, "data");
+    if (!data) {
+        error_write(err, -EINVAL, "the spec has no \"data\"; name the files to read there");
+        return NULL;
+    }
+    struct dataset *dataset = NULL;
+    json_t *reply = dataset_open(data, "data", context, &dataset, err) ? NULL : dataset_describe(dataset);
+    dataset_close(dataset);
+    return reply;
+}

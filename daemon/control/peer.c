@@ -1,0 +1,203 @@
+#include "daemon/control/peer.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "daemon/control/requests.h"
+#include "daemon/control/server.h"
+#include "daemon/control/serving.h"
+#include "daemon/log.h"
+
+/* So that a peer that never stops sending cannot keep the loop from the others. */
+#define MESSAGES_A_TURN 64
+
+static void handle_closed(uv_handle_t *handle) {
+    struct peer *peer = handle->data;
+    if (--peer->open_handles)
+        return;
+    for (size_t i = 0; i < peer->array_count; i++)
+        close(peer->arrays[i]);
+    wire_text_clear(&peer->text);
+    outbox_destroy(&peer->outbox);
+    LIST_REMOVE(peer, link);
+    server_peers_changed(peer->server);
+    free(peer);
+}
+
+void peer_drop(struct peer *peer) {
+    if (peer->socket < 0)
+        return;
+    outbox_close(&peer->outbox);
+    uv_close((uv_handle_t *)&peer->poll, handle_closed);
+    close(peer->socket);
+    peer->socket = -1;
+    if (peer->stream)
+        stream_close(peer->stream);
+    if (peer->job)
+        job_cancel(peer->job);
+    else
+        uv_close((uv_handle_t *)&peer->attention, handle_closed);
+}
+
+void peer_start_job(struct peer *peer, struct job *job) {
+    job->outbox = &peer->outbox;
+    job->context.arrays = peer->arrays;
+    job->context.array_count = peer->array_count;
+    if (job_start(job))
+        peer->job = job;
+}
+
+static int hello_answer(struct peer *peer, const struct proto_hello *hello, struct error *err) {
+    if (hello->least_version > PROTO_VERSION || hello->most_version < PROTO_VERSION)
+        return error_set(err, -EPROTONOSUPPORT,
+                         "the daemon (loaderd " LOADERD_VERSION
+                         ") speaks protocol %u and the client %u to %u; "
+                         "upgrade and restart the daemon",
+                         PROTO_VERSION, hello->least_version, hello->most_version);
+    struct proto_hello answer = {PROTO_MAGIC, PROTO_VERSION, PROTO_VERSION, (uint32_t)getpid()};
+    outbox_send(&peer->outbox, PROTO_HELLO, &answer, sizeof answer, -1);
+    peer->greeted = true;
+    return 0;
+}
+
+static int array_take(struct peer *peer, struct wire_message *message, struct error *err) {
+    if (peer->array_count == PROTO_MAX_ARRAYS)
+        return error_set(err, -E2BIG, "a stream may have %u arrays in memory; join some", PROTO_MAX_ARRAYS);
+    peer->arrays[peer->array_count++] = message->fd;
+    message->fd = -1;
+    return 0;
+}
+
+static int text_take(struct peer *peer, const struct wire_message *message, struct error *err) {
+    int rc = wire_text_append(&peer->text, message->bytes, message->header.body_bytes);
+    if (rc == -E2BIG)
+        return error_set(err, rc, "a spec may have %u MiB; name many files with a glob",
+                         PROTO_TEXT_BYTES >> 20);
+    return rc ? error_no_memory(err) : 0;
+}
+
+/* Every result but 0 drops the peer, and all but -EPROTO come with a message. */
+static int message_handle(struct peer *peer, struct wire_message *message, struct error *err) {
+    enum proto_type type = message->header.type;
+    if (!peer->greeted)
+        return type == PROTO_HELLO ? hello_answer(peer, &message->hello, err) : -EPROTO;
+    if (type == PROTO_PING) {
+        outbox_send(&peer->outbox, PROTO_PONG, NULL, 0, -1);
+        return 0;
+    }
+    if (peer->job)
+        return peer->stream ? serving_handle(peer, message) : -EPROTO;
+    if (peer->guest && type != PROTO_TEXT && type != PROTO_REQUEST)
+        return server_refuse_user(err);
+    switch (type) {
+    case PROTO_TEXT:
+        return text_take(peer, message, err);
+    case PROTO_REQUEST:
+        request_handle(peer);
+        return 0;
+    case PROTO_ARRAY:
+        return array_take(peer, message, err);
+    case PROTO_GPUS:
+        peer->gpus = message->gpus;
+        peer->has_gpus = true;
+        return 0;
+    case PROTO_OPEN:
+        return serving_open(peer, &message->open, err);
+    default:
+        return -EPROTO;
+    }
+}
+
+static int message_next(struct peer *peer, struct error *err) {
+    struct wire_message message;
+    int rc = wire_receive(peer->socket, &message);
+    if (rc == -EMFILE)
+        return server_out_of_descriptors(err);
+    if (rc)
+        return rc;
+    rc = message_handle(peer, &message, err);
+    if (message.fd >= 0)
+        close(message.fd);
+    return rc;
+}
+
+static void messages_read(struct peer *peer) {
+    struct error err;
+    err.code = 0;
+    int rc = 0;
+    for (int i = 0; i < MESSAGES_A_TURN && rc == 0 && peer->socket >= 0; i++)
+        rc = message_next(peer, &err);
+    if (rc == 0 || rc == -EAGAIN)
+        return;
+    if (rc == -EPROTO)
+        error_write(&err, rc,
+                    "a message was malformed or out of order; use libloaderd to talk to the daemon");
+    if (err.code) {
+        log_warning("dropped process %d: %s", peer->pid, err.text);
+        outbox_send_error(&peer->outbox, PROTO_ERROR, &err);
+    }
+    peer_drop(peer);
+}
+
+static void on_poll(uv_poll_t *poll, int status, int events);
+
+/* A peer that does not read is not listened to either, which bounds what can queue up for it. */
+static void peer_flush(struct peer *peer) {
+    if (peer->socket < 0)
+        return;
+    int rc = outbox_flush(&peer->outbox);
+    int events = rc == 0 ? UV_READABLE : UV_WRITABLE;
+    if ((rc && rc != -EAGAIN) ||
+        (events != peer->polled_events && uv_poll_start(&peer->poll, events, on_poll)))
+        peer_drop(peer);
+    peer->polled_events = events;
+}
+
+static void on_poll(uv_poll_t *poll, int status, int events) {
+    struct peer *peer = poll->data;
+    if (status < 0)
+        peer_drop(peer);
+    else if (events & UV_READABLE)
+        messages_read(peer);
+    peer_flush(peer);
+}
+
+static void on_attention(uv_async_t *attention) {
+    struct peer *peer = attention->data;
+    if (peer->job && job_reap(peer->job)) {
+        peer->job = NULL;
+        if (peer->socket < 0)
+            uv_close((uv_handle_t *)attention, handle_closed);
+    }
+    peer_flush(peer);
+}
+
+int peer_accept(struct server *server, int socket, struct error *err) {
+    struct ucred who;
+    socklen_t who_bytes = sizeof who;
+    if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &who, &who_bytes) < 0 ||
+        (who.uid != geteuid() && who.uid != 0))
+        return server_refuse_user(err);
+    struct peer *peer = calloc(1, sizeof *peer);
+    if (!peer)
+        return error_no_memory(err);
+    int rc = uv_poll_init(&server->loop, &peer->poll, socket);
+    if (rc) {
+        free(peer);
+        return error_set(err, rc, "cannot watch another connection: %s; close some streams", uv_strerror(rc));
+    }
+    /* This cannot fail: the loop has had its wake-up descriptor since the server's own async handle. */
+    uv_async_init(&server->loop, &peer->attention, on_attention);
+    peer->poll.data = peer->attention.data = peer;
+    peer->open_handles = 2;
+    peer->server = server;
+    peer->socket = socket;
+    peer->pid = who.pid;
+    peer->guest = who.uid != geteuid();
+    outbox_init(&peer->outbox, socket, &peer->attention);
+    LIST_INSERT_HEAD(&server->peers, peer, link);
+    server_peers_changed(server);
+    peer_flush(peer);
+    return 0;
+}

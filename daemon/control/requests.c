@@ -1,0 +1,120 @@
+#include "daemon/control/requests.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/util.h"
+#include "daemon/control/server.h"
+#include "daemon/keys.h"
+
+struct command {
+    const char *name;
+    json_t *(*at_once)(struct peer *peer, const json_t *request, struct error *err);
+    json_t *(*on_thread)(const json_t *request, struct open_context *context, struct error *err);
+    bool for_guests;
+};
+
+static const struct command commands[] = {
+    {"status", .at_once = request_status, .for_guests = true},
+    {"stop", .at_once = request_stop},
+    {"inspect", .on_thread = request_inspect},
+};
+
+struct slow_request {
+    struct job job;
+    const struct command *command;
+    json_t *request, *reply;
+};
+
+/* Takes over `reply`. */
+static void reply_send(struct outbox *outbox, json_t *reply, struct error *err) {
+    char *text = reply ? json_dumps(reply, JSON_COMPACT) : NULL;
+    if (text) {
+        outbox_send_text(outbox, text);
+        outbox_send(outbox, PROTO_REPLY, NULL, 0, -1);
+    } else {
+        if (reply || !err->code)
+            error_no_memory(err);
+        outbox_send_error(outbox, PROTO_ERROR, err);
+    }
+    free(text);
+    json_decref(reply);
+}
+
+static int slow_request_run(struct job *job) {
+    struct slow_request *slow = CONTAINER_OF(job, struct slow_request, job);
+    slow->reply = slow->command->on_thread(slow->request, &job->context, &job->err);
+    return 0;
+}
+
+static void slow_request_end(struct job *job) {
+    struct slow_request *slow = CONTAINER_OF(job, struct slow_request, job);
+    reply_send(job->outbox, slow->reply, &job->err);
+    json_decref(slow->request);
+    free(slow);
+}
+
+static int slow_request_start(struct peer *peer, const struct command *command, json_t *request,
+                              struct error *err) {
+    const char *directory = json_string_value(json_object_get(request, "directory"));
+    if (!directory || directory[0] != '/')
+        return error_set(err, -EINVAL, "the request \"%s\" needs an absolute \"directory\"", command->name);
+    struct slow_request *slow = calloc(1, sizeof *slow);
+    if (!slow)
+        return error_no_memory(err);
+    slow->command = command;
+    slow->request = json_incref(request);
+    slow->job.run = slow_request_run;
+    slow->job.end = slow_request_end;
+    slow->job.context.directory = directory;
+    peer_start_job(peer, &slow->job);
+    return 0;
+}
+
+static const struct command *command_find(const struct peer *peer, const json_t *request, struct error *err) {
+    const char *name = json_string_value(json_object_get(request, "command"));
+    for (size_t i = 0; name && i < ARRAY_COUNT(commands); i++) {
+        if (strcmp(name, commands[i].name) != 0)
+            continue;
+        if (!peer->guest || commands[i].for_guests)
+            return &commands[i];
+        server_refuse_user(err);
+        return NULL;
+    }
+    error_write(err, -ENOTSUP,
+                "loaderd " LOADERD_VERSION " has no command \"%s\"; upgrade and restart the daemon",
+                name ? name : "");
+    return NULL;
+}
+
+void request_handle(struct peer *peer) {
+    struct error err = {0};
+    json_t *request = NULL;
+    int rc = keys_parse(peer->text.length ? peer->text.bytes : "", peer->text.length, "the request", &request,
+                        &err);
+    wire_text_clear(&peer->text);
+    const struct command *command = rc ? NULL : command_find(peer, request, &err);
+    if (command && command->at_once)
+        reply_send(&peer->outbox, command->at_once(peer, request, &err), &err);
+    else if (!command || slow_request_start(peer, command, request, &err))
+        reply_send(&peer->outbox, NULL, &err);
+    json_decref(request);
+}
+
+struct peer *request_find_stream(struct server *server, const char *word, struct error *err) {
+    struct peer *found = NULL;
+    struct peer *peer;
+    LIST_FOREACH (peer, &server->peers, link) {
+        if (!peer->stream || peer->socket < 0 || !stream_is_called(peer->stream, word))
+            continue;
+        if (found) {
+            error_write(err, -ENOTUNIQ, "several streams are called \"%s\"; give the id that status shows",
+                        word);
+            return NULL;
+        }
+        found = peer;
+    }
+    if (!found)
+        error_write(err, -ENOENT, "no stream is called \"%s\"; give an id or name that status shows", word);
+    return found;
+}

@@ -1,0 +1,182 @@
+#include "daemon/control/server.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "common/util.h"
+#include "daemon/log.h"
+
+#define LINGER_MS 3000 /* Enough for a script to close one loader and open the next. */
+#define ACCEPT_RETRY_MS 100
+#define STOP_DEADLINE_MS 10000
+
+int server_refuse_user(struct error *err) {
+    return error_set(err, -EACCES, "this daemon serves only user %u; start one of your own", geteuid());
+}
+
+int server_out_of_descriptors(struct error *err) {
+    struct rlimit limit = {0};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    return error_set(err, -EMFILE,
+                     "the daemon has used all %llu of its descriptors; close some streams or raise its limit "
+                     "(ulimit -n, LimitNOFILE)",
+                     (unsigned long long)limit.rlim_cur);
+}
+
+static void newcomer_refuse(int socket, const struct error *err) {
+    struct proto_error body = {.code = err->code};
+    snprintf(body.text, sizeof body.text, "%s", err->text);
+    wire_send(socket, PROTO_ERROR, &body, sizeof body, -1);
+    close(socket);
+    log_warning("refused a connection: %s", err->text);
+}
+
+static int spare_open(void) {
+    return open("/dev/null", O_RDONLY | O_CLOEXEC);
+}
+
+static int newcomer_accept(const struct server *server) {
+    int socket = accept4(server->listener->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    return socket < 0 ? -errno : socket;
+}
+
+static void on_connection(uv_poll_t *poll, int status, int events);
+
+static void on_retry(uv_timer_t *timer) {
+    struct server *server = timer->loop->data;
+    uv_poll_start(&server->accepting, UV_READABLE, on_connection);
+}
+
+static void on_connection(uv_poll_t *poll, int status, int events) {
+    (void)status;
+    (void)events;
+    struct server *server = poll->loop->data;
+    struct error err;
+    int socket = newcomer_accept(server);
+    if (socket >= 0 && peer_accept(server, socket, &err))
+        newcomer_refuse(socket, &err);
+    if (socket == -EMFILE && server->spare_fd >= 0) {
+        close(server->spare_fd);
+        server->spare_fd = -1;
+        socket = newcomer_accept(server);
+        server_out_of_descriptors(&err);
+        if (socket >= 0)
+            newcomer_refuse(socket, &err);
+    }
+    if (server->spare_fd < 0)
+        server->spare_fd = spare_open();
+    if (socket < 0 && socket != -EAGAIN) {
+        /* The listener stays readable, so trying again at once would spin. */
+        uv_poll_stop(poll);
+        uv_timer_start(&server->retry, on_retry, ACCEPT_RETRY_MS, 0);
+    }
+}
+
+static void on_deadline(uv_timer_t *timer) {
+    (void)timer;
+    log_error("a read or a copy has not ended after %d s; exiting without it", STOP_DEADLINE_MS / 1000);
+    _exit(EXIT_FAILURE);
+}
+
+static void server_stop(struct server *server) {
+    if (server->stopping)
+        return;
+    server->stopping = true;
+    uv_poll_stop(&server->accepting);
+    uv_timer_stop(&server->retry);
+    listener_close(server->listener);
+    uv_timer_start(&server->deadline, on_deadline, STOP_DEADLINE_MS, 0);
+    struct peer *peer;
+    LIST_FOREACH (peer, &server->peers, link)
+        peer_drop(peer);
+    server_peers_changed(server);
+}
+
+static void on_signal(uv_signal_t *signal, int number) {
+    (void)number;
+    server_stop(signal->loop->data);
+}
+
+static void on_stop(uv_async_t *async) {
+    server_stop(async->loop->data);
+}
+
+static void on_linger(uv_timer_t *timer) {
+    server_stop(timer->loop->data);
+}
+
+void server_stop_soon(struct server *server) {
+    uv_async_send(&server->stop);
+}
+
+void server_abandon(struct server *server, const struct error *err) {
+    if (!atomic_exchange(&server->abandoned, true))
+        log_error("%s", err->text);
+    server_stop_soon(server);
+}
+
+void server_peers_changed(struct server *server) {
+    if (!LIST_EMPTY(&server->peers))
+        uv_timer_stop(&server->linger);
+    else if (server->stopping)
+        uv_stop(&server->loop);
+    else if (server->embedded)
+        uv_timer_start(&server->linger, on_linger, LINGER_MS, 0);
+}
+
+static int handles_start(struct server *server) {
+    static const int stop_signals[] = {SIGTERM, SIGINT};
+    uv_loop_t *loop = &server->loop;
+    uv_timer_init(loop, &server->linger);
+    uv_timer_init(loop, &server->retry);
+    uv_timer_init(loop, &server->deadline);
+    int rc = uv_async_init(loop, &server->stop, on_stop);
+    for (size_t i = 0; rc == 0 && i < ARRAY_COUNT(stop_signals); i++) {
+        rc = uv_signal_init(loop, &server->signals[i]);
+        if (rc == 0)
+            rc = uv_signal_start(&server->signals[i], on_signal, stop_signals[i]);
+    }
+    if (rc == 0)
+        rc = uv_poll_init(loop, &server->accepting, server->listener->fd);
+    return rc ? rc : uv_poll_start(&server->accepting, UV_READABLE, on_connection);
+}
+
+static void handle_close(uv_handle_t *handle, void *unused) {
+    (void)unused;
+    if (!uv_is_closing(handle))
+        uv_close(handle, NULL);
+}
+
+static int loop_run(struct server *server) {
+    server->loop.data = server;
+    server->spare_fd = spare_open();
+    int rc = handles_start(server);
+    if (rc == 0) {
+        log_info("version " LOADERD_VERSION ", listening on %s", server->listener->name);
+        server_peers_changed(server);
+        uv_run(&server->loop, UV_RUN_DEFAULT);
+    }
+    uv_walk(&server->loop, handle_close, NULL);
+    uv_run(&server->loop, UV_RUN_DEFAULT);
+    uv_loop_close(&server->loop);
+    if (server->spare_fd >= 0)
+        close(server->spare_fd);
+    return rc;
+}
+
+int server_run(struct listener *listener, bool embedded, struct error *err) {
+    struct server server = {.listener = listener, .embedded = embedded, .started_ns = now_ns()};
+    int rc = uv_loop_init(&server.loop);
+    if (rc == 0)
+        rc = loop_run(&server);
+    if (rc)
+        return error_set(err, rc,
+                         "cannot start the control loop: %s; check the limits on descriptors and memory",
+                         uv_strerror(rc));
+    if (atomic_load(&server.abandoned))
+        return error_set(err, DEVICE_FATAL, "exiting after a fatal GPU error; a new daemon can go on");
+    return 0;
+}

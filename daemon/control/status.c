@@ -1,0 +1,68 @@
+/* The "status" request. Its keys are public. */
+#include <unistd.h>
+
+#include "common/util.h"
+#include "daemon/collate/pool.h"
+#include "daemon/control/requests.h"
+#include "daemon/control/server.h"
+#include "daemon/json_list.h"
+#include "daemon/keys.h"
+#include "daemon/stream/budget.h"
+
+static json_t *budget_report(struct budget *budget) {
+    return json_pack("{sI sI}", "used_bytes", (json_int_t)atomic_load(&budget->used_bytes), "limit_bytes",
+                     (json_int_t)atomic_load(&budget->limit_bytes));
+}
+
+static json_t *devices_report(void) {
+    struct device_status devices[PROTO_MAX_GPUS];
+    size_t count = min_u64(devices_status(devices, PROTO_MAX_GPUS), PROTO_MAX_GPUS);
+    json_t *list = json_array();
+    for (const struct device_status *device = devices; device < devices + count; device++)
+        // clang-format off
+        json_list_add(&list, json_pack("{ss so sI sI sI}",
+            "uuid", uuid_format(&device->uuid).text,
+            "name", keys_text(device->name),
+            "used_bytes", (json_int_t)device->used_bytes,
+            "limit_bytes", (json_int_t)device->limit_bytes,
+            "copied_bytes", (json_int_t)device->copied_bytes));
+    // clang-format on
+    return list;
+}
+
+static json_t *streams_report(const struct server *server) {
+    json_t *list = json_array();
+    const struct peer *peer;
+    LIST_FOREACH (peer, &server->peers, link) {
+        if (!peer->stream)
+            continue;
+        json_t *stream = stream_status(peer->stream);
+        /* Peers are listed newest first. */
+        bool added = json_object_set_new(stream, "pid", json_integer(peer->pid)) == 0 &&
+                     json_array_insert(list, 0, stream) == 0;
+        json_decref(stream);
+        if (!added) {
+            json_decref(list);
+            return NULL;
+        }
+    }
+    return list;
+}
+
+json_t *request_status(struct peer *peer, const json_t *request, struct error *err) {
+    (void)request;
+    (void)err;
+    const struct server *server = peer->server;
+    // clang-format off
+    return json_pack("{ss si so sb sf si s{so} so so}",
+        "version", LOADERD_VERSION,
+        "pid", (int)getpid(),
+        "socket", keys_text(server->listener->name),
+        "embedded", server->embedded,
+        "uptime_s", (double)(now_ns() - server->started_ns) / NS_PER_S,
+        "workers", (int)pool_size(),
+        "budgets", "host", budget_report(&host_budget),
+        "devices", devices_report(),
+        "streams", streams_report(server));
+    // clang-format on
+}

@@ -1,0 +1,93 @@
+#include "daemon/machine.h"
+
+#include <limits.h>
+#include <sched.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "common/util.h"
+
+/* The file's first or second word as a number; 0 for "max", -1 and whatever cannot be read. */
+static uint64_t number_read(const char *folder, const char *name, bool second) {
+    char path[PATH_MAX + 32];
+    char line[64] = "";
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return 0;
+    const char *word = fgets(line, sizeof line, file);
+    fclose(file);
+    if (word && second)
+        word = strchr(word, ' ');
+    long long value = word ? strtoll(word, NULL, 10) : 0;
+    return value > 0 ? (uint64_t)value : 0;
+}
+
+static uint64_t memory_limit(const char *folder, bool unified) {
+    return number_read(folder, unified ? "memory.max" : "memory.limit_in_bytes", false);
+}
+
+static uint64_t cpu_limit(const char *folder, bool unified) {
+    uint64_t quota = number_read(folder, unified ? "cpu.max" : "cpu.cfs_quota_us", false);
+    uint64_t period = number_read(folder, unified ? "cpu.max" : "cpu.cfs_period_us", unified);
+    return period ? div_up(quota, period) : 0;
+}
+
+static bool list_has(char *list, const char *wanted) {
+    for (const char *item; (item = strsep(&list, ","));)
+        if (strcmp(item, wanted) == 0)
+            return true;
+    return false;
+}
+
+/* The least limit on the way from the process's cgroup up to the top, in either version of cgroups. */
+static uint64_t tightest(const char *root, const char *controller, uint64_t (*limit)(const char *, bool)) {
+    char line[PATH_MAX];
+    snprintf(line, sizeof line, "%s/proc/self/cgroup", root);
+    FILE *file = fopen(line, "re");
+    if (!file)
+        return UINT64_MAX;
+    uint64_t least = UINT64_MAX;
+    while (fgets(line, sizeof line, file)) {
+        line[strcspn(line, "\n")] = '\0';
+        char *group = line;
+        strsep(&group, ":");
+        char *controllers = strsep(&group, ":");
+        bool unified = group && !*controllers;
+        if (!group || (!unified && !list_has(controllers, controller)))
+            continue;
+        for (char *cut = group + strlen(group); cut; cut = strrchr(group, '/')) {
+            *cut = '\0';
+            char folder[PATH_MAX];
+            snprintf(folder, sizeof folder, "%s/sys/fs/cgroup/%s%s", root, unified ? "" : controller, group);
+            uint64_t found = limit(folder, unified);
+            if (found)
+                least = min_u64(least, found);
+        }
+    }
+    fclose(file);
+    return least;
+}
+
+uint64_t cgroup_memory_bytes(const char *root) {
+    return tightest(root, "memory", memory_limit);
+}
+
+uint64_t cgroup_cpu_count(const char *root) {
+    return tightest(root, "cpu", cpu_limit);
+}
+
+uint64_t machine_memory_bytes(void) {
+    uint64_t installed = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    return min_u64(installed, cgroup_memory_bytes(""));
+}
+
+uint32_t machine_cpu_count(void) {
+    cpu_set_t allowed;
+    long count = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed)
+                                                                     : sysconf(_SC_NPROCESSORS_ONLN);
+    return (uint32_t)min_u64(count > 0 ? (uint64_t)count : 1, cgroup_cpu_count(""));
+}

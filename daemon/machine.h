@@ -1,0 +1,14 @@
+/* How much of the machine this process may use. */
+#pragma once
+
+#include <stdint.h>
+
+/* The memory installed, or the tightest limit of the process's cgroups if that is less. */
+uint64_t machine_memory_bytes(void);
+
+/* The processors that the affinity allows, or the tightest cgroup quota, rounded up, if that is less. */
+uint32_t machine_cpu_count(void);
+
+/* Those limits, with /proc and /sys taken from below `root`. UINT64_MAX means none. */
+uint64_t cgroup_memory_bytes(const char *root);
+uint64_t cgroup_cpu_count(const char *root);

@@ -1,0 +1,114 @@
+/* loaderd: reads its arguments, brings the parts up in order, and takes them down in reverse. */
+#include <getopt.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+
+#include "daemon/collate/pool.h"
+#include "daemon/config.h"
+#include "daemon/control/server.h"
+#include "daemon/detach.h"
+#include "daemon/device/device.h"
+#include "daemon/source/dataset.h"
+
+#define EXIT_USAGE 2
+#define KEEP_GOING (-1)
+
+static const char usage[] =
+    "Usage: loaderd --socket PATH [--config FILE]\n"
+    "\n"
+    "Serves batches to training loops, in the foreground. Programs that find no daemon\n"
+    "start one by themselves, so this is needed only to share or configure one.\n"
+    "\n"
+    "  --socket PATH   listen there; consumers name it in LOADERD_SOCKET\n"
+    "  --config FILE   settings, as JSON\n"
+    "  --help          show this\n"
+    "  --version       show the version\n";
+
+struct arguments {
+    const char *socket, *config;
+    bool embedded;
+};
+
+static int arguments_parse(int argc, char **argv, struct arguments *out) {
+    static const struct option options[] = {
+        {"socket", required_argument, NULL, 's'}, {"embedded", required_argument, NULL, 'e'},
+        {"config", required_argument, NULL, 'c'}, {"help", no_argument, NULL, 'h'},
+        {"version", no_argument, NULL, 'V'},      {0}};
+    for (int option; (option = getopt_long(argc, argv, "hV", options, NULL)) != -1;) {
+        switch (option) {
+        case 's':
+        case 'e':
+            out->socket = optarg;
+            out->embedded = option == 'e';
+            break;
+        case 'c':
+            out->config = optarg;
+            break;
+        case 'h':
+            fputs(usage, stdout);
+            return EXIT_SUCCESS;
+        case 'V':
+            puts("loaderd " LOADERD_VERSION);
+            return EXIT_SUCCESS;
+        default:
+            fputs(usage, stderr);
+            return EXIT_USAGE;
+        }
+    }
+    if (optind < argc || !out->socket) {
+        fputs(usage, stderr);
+        return EXIT_USAGE;
+    }
+    return KEEP_GOING;
+}
+
+static void descriptor_limit_raise(void) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+        limit.rlim_cur = limit.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &limit);
+    }
+}
+
+/* Does what can fail while whoever started the daemon still hears its standard error. */
+static int prepare(const struct arguments *arguments, struct config *config, struct listener *listener,
+                   struct error *err) {
+    if (arguments->embedded)
+        detach_forget_parent();
+    signal(SIGPIPE, SIG_IGN);
+    descriptor_limit_raise();
+    int rc = config_load(arguments->config, config, err);
+    if (rc == 0)
+        rc = sources_init(err);
+    if (rc == 0)
+        rc = listener_open(listener, arguments->socket, err);
+    if (rc == 0 && arguments->embedded)
+        rc = detach_into_background(err);
+    return rc;
+}
+
+int main(int argc, char **argv) {
+    struct arguments arguments = {0};
+    int status = arguments_parse(argc, argv, &arguments);
+    if (status != KEEP_GOING)
+        return status;
+
+    struct config config;
+    struct listener listener = {.fd = -1};
+    struct error err;
+    int rc = prepare(&arguments, &config, &listener, &err);
+    if (rc == -EADDRINUSE && arguments.embedded)
+        return EXIT_SUCCESS; /* Another rank's daemon won the name. */
+    if (rc == 0)
+        rc = config_apply(&config, &err);
+    if (rc == 0)
+        rc = server_run(&listener, arguments.embedded, &err);
+    listener_close(&listener);
+    pool_stop();
+    devices_shutdown();
+    if (rc)
+        log_error("%s", err.text);
+    return rc ? EXIT_FAILURE : EXIT_SUCCESS;
+}

@@ -1,0 +1,21 @@
+#include "daemon/stream/budget.h"
+
+struct budget host_budget;
+
+void budget_set_limit(struct budget *budget, uint64_t limit_bytes) {
+    atomic_store(&budget->limit_bytes, limit_bytes);
+}
+
+bool budget_reserve(struct budget *budget, uint64_t bytes) {
+    uint64_t limit = atomic_load(&budget->limit_bytes);
+    uint64_t used = atomic_load(&budget->used_bytes);
+    do {
+        if (used > limit || bytes > limit - used)
+            return false;
+    } while (!atomic_compare_exchange_weak(&budget->used_bytes, &used, used + bytes));
+    return true;
+}
+
+void budget_return(struct budget *budget, uint64_t bytes) {
+    atomic_fetch_sub(&budget->used_bytes, bytes);
+}

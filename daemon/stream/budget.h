@@ -1,0 +1,17 @@
+/* Counts memory against a limit. Any thread. */
+#pragma once
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+struct budget {
+    _Atomic uint64_t used_bytes, limit_bytes; /* They guard no other data. */
+};
+
+extern struct budget host_budget; /* Every stream's rings in host memory. */
+
+/* A lower limit takes nothing back; it refuses newcomers. */
+void budget_set_limit(struct budget *budget, uint64_t limit_bytes);
+bool budget_reserve(struct budget *budget, uint64_t bytes);
+void budget_return(struct budget *budget, uint64_t bytes);

@@ -1,0 +1,32 @@
+#include "daemon/stream/layout.h"
+
+#include <inttypes.h>
+
+#include "common/text.h"
+#include "common/util.h"
+
+/* Far above any machine's memory, and so far below 2^64 that no sum over fields, slices and slots overflows.
+ */
+#define MAX_FIELD_BYTES (UINT64_C(1) << 42)
+
+int layout_plan(struct layout *layout, const struct spec *spec, const struct field *fields,
+                uint32_t field_count, struct error *err) {
+    uint64_t slot_rows = spec->global_rows / spec->world;
+    *layout = (struct layout){.fields = fields,
+                              .field_count = field_count,
+                              .slice_count = spec->slice_count,
+                              .slice_rows = slot_rows / spec->slice_count,
+                              .slot_rows = slot_rows};
+    for (uint32_t i = 0; i < field_count; i++) {
+        if (fields[i].row_bytes > MAX_FIELD_BYTES / slot_rows)
+            return error_set(err, -ENOMEM,
+                             "field \"%s\": %" PRIu64 " rows of %s are over %s; lower batch_size",
+                             fields[i].name, slot_rows, text_size(fields[i].row_bytes).text,
+                             text_size(MAX_FIELD_BYTES).text);
+        layout->field_offsets[i] = layout->slice_bytes;
+        layout->slice_bytes += round_up(fields[i].row_bytes * layout->slice_rows, PROTO_ALIGN_BYTES);
+        layout->row_bytes += fields[i].row_bytes;
+    }
+    layout->slot_bytes = layout->slice_bytes * layout->slice_count;
+    return 0;
+}

@@ -1,0 +1,23 @@
+/* Where each field lies in a slot. A slot is its slices end to end, and a slice is its fields. */
+#pragma once
+
+#include "daemon/collate/collator.h"
+#include "daemon/stream/spec.h"
+
+struct layout {
+    const struct field *fields;
+    uint32_t field_count, slice_count;
+    uint64_t field_offsets[PROTO_MAX_FIELDS]; /* In bytes, within a slice. */
+    uint64_t row_bytes;                       /* Over all fields. */
+    uint64_t slice_rows, slot_rows;
+    uint64_t slice_bytes, slot_bytes;
+};
+
+/* `fields` must outlive the layout. */
+int layout_plan(struct layout *layout, const struct spec *spec, const struct field *fields,
+                uint32_t field_count, struct error *err);
+
+/* A row's field, in bytes from the start of its slice. */
+static inline uint64_t layout_offset(const struct layout *layout, uint32_t field, uint64_t row) {
+    return layout->field_offsets[field] + row * layout->fields[field].row_bytes;
+}

@@ -1,0 +1,115 @@
+#include "daemon/stream/rings.h"
+
+#include <inttypes.h>
+
+#include "common/text.h"
+#include "common/util.h"
+#include "daemon/stream/budget.h"
+
+#define LEAST_SLOTS 2U
+#define LEAST_DEFAULT_SLOTS 4U
+#define MOST_DEFAULT_SLOTS 32U
+/* A slot's round trip through the threads of two processes takes about a millisecond whatever its size, so
+ * small batches need many. A ring that the consumer's processor reads does better if it fits in the cache. */
+#define DEFAULT_GPU_RING_BYTES (64 * MIB)
+#define DEFAULT_HOST_RING_BYTES (8 * MIB)
+
+static uint32_t default_slots(const struct rings *rings) {
+    uint64_t ring_bytes = rings->first_gpu ? DEFAULT_GPU_RING_BYTES : DEFAULT_HOST_RING_BYTES;
+    uint64_t slots = ring_bytes / max_u64(rings->layout->slot_bytes, 1);
+    return (uint32_t)min_u64(max_u64(slots, LEAST_DEFAULT_SLOTS), MOST_DEFAULT_SLOTS);
+}
+
+static int devices_acquire(struct rings *rings, const struct spec *spec, const struct proto_gpus *gpus,
+                           struct error *err) {
+    rings->shard_count = spec->shard_count;
+    for (uint32_t i = 0; i < spec->shard_count; i++) {
+        struct shard *shard = &rings->shards[i];
+        *shard = (struct shard){.slice = spec->shards[i].slice, .gpu = spec->shards[i].gpu};
+        int rc =
+            device_acquire(shard->gpu == SPEC_CPU ? NULL : &gpus->uuids[shard->gpu], &shard->device, err);
+        if (rc)
+            return rc;
+        if (shard->gpu != SPEC_CPU && !rings->first_gpu)
+            rings->first_gpu = shard->device;
+    }
+    return 0;
+}
+
+static int host_reserve(struct rings *rings, struct error *err) {
+    const struct layout *layout = rings->layout;
+    uint64_t shared_bytes = proto_slot_offset(layout->slot_rows, rings->slot_count);
+    uint64_t staging_bytes = layout->slot_bytes * rings->slot_count;
+    if (!budget_reserve(&host_budget, shared_bytes + staging_bytes))
+        return error_set(err, -ENOMEM,
+                         "%" PRIu32
+                         " batches of %s need %s of host memory, but the budget allows %s, of which "
+                         "other streams use %s; lower batch_size or prefetch, or raise host_budget_bytes",
+                         rings->slot_count, text_size(layout->slot_bytes).text,
+                         text_size(shared_bytes + staging_bytes).text,
+                         text_size(atomic_load(&host_budget.limit_bytes)).text,
+                         text_size(atomic_load(&host_budget.used_bytes)).text);
+    rings->reserved_bytes = shared_bytes + staging_bytes;
+
+    bool consumer_maps = false;
+    for (uint32_t i = 0; i < rings->shard_count; i++)
+        consumer_maps |= rings->shards[i].gpu == SPEC_CPU;
+    int rc = host_memory_create(&rings->shared, shared_bytes, true, err);
+    return rc ? rc : host_memory_create(&rings->staging, staging_bytes, consumer_maps, err);
+}
+
+static int memory_reserve(struct rings *rings, uint32_t slot_count, struct error *err) {
+    const struct layout *layout = rings->layout;
+    rings->slot_count = slot_count;
+    int rc = host_reserve(rings, err);
+    for (uint32_t i = 0; rc == 0 && i < rings->shard_count; i++) {
+        struct shard *shard = &rings->shards[i];
+        struct ring_request request = {.staging = &rings->staging,
+                                       .offset_bytes = shard->slice * layout->slice_bytes,
+                                       .stride_bytes = layout->slot_bytes,
+                                       .shard_bytes = layout->slice_bytes,
+                                       .slot_count = slot_count};
+        rc = device_ring_create(shard->device, &request, &shard->ring, err);
+        if (rc == 0)
+            shard->memory = *device_ring_export(shard->ring);
+    }
+    if (rc == 0 && rings->first_gpu)
+        rings->pinned =
+            device_pin(rings->first_gpu, rings->staging.base, rings->staging.bytes, &rings->pin_failure) == 0;
+    return rc;
+}
+
+static void memory_release(struct rings *rings) {
+    if (rings->pinned)
+        device_unpin(rings->first_gpu, rings->staging.base, rings->staging.bytes);
+    rings->pinned = false;
+    for (uint32_t i = 0; i < rings->shard_count; i++) {
+        device_ring_destroy(rings->shards[i].ring);
+        rings->shards[i].ring = NULL;
+    }
+    host_memory_destroy(&rings->staging);
+    host_memory_destroy(&rings->shared);
+    budget_return(&host_budget, rings->reserved_bytes);
+    rings->reserved_bytes = 0;
+}
+
+int rings_reserve(struct rings *rings, const struct spec *spec, const struct proto_gpus *gpus,
+                  const struct layout *layout, struct error *err) {
+    rings->layout = layout;
+    int rc = devices_acquire(rings, spec, gpus, err);
+    if (rc)
+        return rc;
+    rc = memory_reserve(rings, spec->prefetch ? spec->prefetch + 1 : default_slots(rings), err);
+    if (rc == -ENOMEM && !spec->prefetch) {
+        memory_release(rings);
+        rc = memory_reserve(rings, LEAST_SLOTS, err);
+    }
+    return rc;
+}
+
+void rings_release(struct rings *rings) {
+    memory_release(rings);
+    for (uint32_t i = 0; i < rings->shard_count; i++)
+        device_release(rings->shards[i].device);
+    *rings = (struct rings){0};
+}

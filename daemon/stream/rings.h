@@ -1,0 +1,41 @@
+/* A stream's memory: what describes its batches, the slots that workers fill, and each shard's ring. */
+#pragma once
+
+#include "daemon/device/device.h"
+#include "daemon/stream/layout.h"
+
+struct shard {
+    struct device *device;
+    struct device_ring *ring;
+    struct ring_export memory;
+    uint32_t slice;
+    int gpu; /* As in spec_shard. */
+};
+
+/* All zeros is empty. Fixed between reserve and release. */
+struct rings {
+    const struct layout *layout;
+    uint32_t slot_count, shard_count;
+    struct shard shards[PROTO_MAX_SHARDS];
+    struct host_memory shared;  /* Memory 0 of the protocol. */
+    struct host_memory staging; /* The slots, end to end. */
+    uint64_t reserved_bytes;    /* Of the host budget. */
+    struct device *first_gpu;   /* NULL if every shard is on the host. */
+    bool pinned;
+    struct error pin_failure; /* Why not, if there is a GPU. */
+};
+
+/* Where the spec leaves `prefetch` open and memory is short, it settles for a shallower ring. */
+int rings_reserve(struct rings *rings, const struct spec *spec, const struct proto_gpus *gpus,
+                  const struct layout *layout, struct error *err);
+
+/* No transfer may be in flight. */
+void rings_release(struct rings *rings);
+
+static inline struct proto_slot *rings_slot_header(const struct rings *rings, uint32_t slot) {
+    return (struct proto_slot *)(rings->shared.base + proto_slot_offset(rings->layout->slot_rows, slot));
+}
+
+static inline uint8_t *rings_slice(const struct rings *rings, uint32_t slot, uint32_t slice) {
+    return rings->staging.base + slot * rings->layout->slot_bytes + slice * rings->layout->slice_bytes;
+}

@@ -1,0 +1,86 @@
+#include "daemon/stream/supply.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "daemon/keys.h"
+
+static int data_open(struct supply *supply, struct open_context *context, struct error *err) {
+    const struct spec *spec = &supply->spec;
+    context->shuffled = spec->shuffle;
+    if (dataset_open(spec->data, "data", context, &supply->dataset, err) ||
+        collator_create(supply->dataset, spec->fields, spec->select, &supply->collator, err) ||
+        sampler_create(spec, supply->dataset, context, &supply->sampler, err))
+        return err->code;
+    supply->fingerprint = (struct fingerprint){.samples = dataset_samples(supply->dataset),
+                                               .epoch_samples = sampler_epoch_samples(supply->sampler),
+                                               .subset = sampler_fingerprint(supply->sampler),
+                                               .seed = spec->seed,
+                                               .shuffle = spec->shuffle};
+    return dataset_fingerprint(supply->dataset, &supply->fingerprint.data, err);
+}
+
+static int steps_plan(struct supply *supply, struct error *err) {
+    const struct spec *spec = &supply->spec;
+    supply->plan = (struct step_plan){.epoch_samples = supply->fingerprint.epoch_samples,
+                                      .global_rows = spec->global_rows,
+                                      .rank = spec->rank,
+                                      .world = spec->world,
+                                      .slices = spec->slice_count,
+                                      .tail = spec->tail};
+    if (supply->plan.epoch_samples == 0)
+        return error_set(err, -EINVAL,
+                         "\"%s\" holds no samples, so there is no step to take; name some that does",
+                         spec->subset ? "subset" : "data");
+    if (steps_count(&supply->plan) == 0)
+        return error_set(err, -EINVAL,
+                         "\"tail\" is \"drop\", and %" PRIu64 " samples do not fill one step of %" PRIu64
+                         "; lower batch_size or keep the tail",
+                         supply->plan.epoch_samples, spec->global_rows);
+    return 0;
+}
+
+static int resume(struct supply *supply, const struct open_request *request, struct error *err) {
+    json_t *saved = NULL;
+    int rc = keys_parse(request->fingerprint, strlen(request->fingerprint), "the fingerprint", &saved, err);
+    if (rc == 0)
+        rc = fingerprint_check(&supply->fingerprint, saved, err);
+    json_decref(saved);
+    if (rc)
+        return rc;
+    if (request->open.epoch > INT64_MAX || request->open.position > supply->plan.epoch_samples)
+        return error_set(err, -EINVAL, "the place to resume at is outside the data; open the stream again");
+    supply->epoch = request->open.epoch;
+    supply->position = request->open.position;
+    return 0;
+}
+
+static int start_find(struct supply *supply, const struct open_request *request, struct error *err) {
+    if (request->open.flags & PROTO_OPEN_RESUME)
+        return resume(supply, request, err);
+    if (supply->spec.state)
+        return state_read(supply->spec.state, &supply->fingerprint, &supply->epoch, &supply->position, err);
+    return 0;
+}
+
+int supply_open(struct supply *supply, const struct open_request *request, struct open_context *context,
+                struct error *err) {
+    int rc = spec_parse(request->spec, request->spec_bytes, request->gpus, &supply->spec, err);
+    if (rc)
+        return rc;
+    if (data_open(supply, context, err) || steps_plan(supply, err) || start_find(supply, request, err))
+        return err->code;
+    uint32_t field_count;
+    const struct field *fields = collator_fields(supply->collator, &field_count);
+    rc = layout_plan(&supply->layout, &supply->spec, fields, field_count, err);
+    return rc ? rc : rings_reserve(&supply->rings, &supply->spec, request->gpus, &supply->layout, err);
+}
+
+void supply_close(struct supply *supply) {
+    rings_release(&supply->rings);
+    sampler_destroy(supply->sampler);
+    collator_destroy(supply->collator);
+    dataset_close(supply->dataset);
+    spec_clear(&supply->spec);
+    *supply = (struct supply){0};
+}

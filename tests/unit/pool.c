@@ -1,0 +1,78 @@
+/* The pool's turns, with tasks that the test lets end by hand. */
+#include <criterion/criterion.h>
+#include <semaphore.h>
+
+#include "common/util.h"
+#include "daemon/collate/pool.h"
+
+struct gated_lane {
+    struct pool_lane lane;
+    sem_t started, may_end;
+    atomic_uint runs;
+};
+
+static void gated_run(struct pool_lane *lane, struct collate_scratch *scratch) {
+    (void)scratch;
+    struct gated_lane *gated = CONTAINER_OF(lane, struct gated_lane, lane);
+    atomic_fetch_add(&gated->runs, 1);
+    sem_post(&gated->started);
+    sem_wait(&gated->may_end);
+}
+
+static void gated_init(struct gated_lane *gated) {
+    *gated = (struct gated_lane){.lane.run = gated_run};
+    sem_init(&gated->started, 0, 0);
+    sem_init(&gated->may_end, 0, 0);
+}
+
+static void start_await(struct gated_lane *gated) {
+    struct timespec deadline = {.tv_sec = time(NULL) + 60};
+    cr_assert_eq(sem_timedwait(&gated->started, &deadline), 0);
+}
+
+static void gated_finish(struct gated_lane *gated, unsigned tasks) {
+    while (tasks--)
+        sem_post(&gated->may_end);
+    pool_drain(&gated->lane);
+}
+
+static void two_workers(void) {
+    struct error err;
+    cr_assert_eq(pool_resize(2, &err), 0, "%s", err.text);
+}
+
+TestSuite(pool, .init = two_workers, .fini = pool_stop);
+
+Test(pool, a_free_worker_serves_the_lane_that_has_none) {
+    struct gated_lane greedy;
+    struct gated_lane modest;
+    gated_init(&greedy);
+    gated_init(&modest);
+    pool_post(&greedy.lane, 100);
+    start_await(&greedy);
+    start_await(&greedy);
+    pool_post(&modest.lane, 1);
+    sem_post(&greedy.may_end);
+    start_await(&modest);
+    cr_assert_leq(atomic_load(&greedy.runs), 3);
+    gated_finish(&greedy, 100);
+    gated_finish(&modest, 1);
+}
+
+Test(pool, hung_tasks_hold_up_only_their_lane) {
+    struct gated_lane hung;
+    struct gated_lane healthy;
+    gated_init(&hung);
+    gated_init(&healthy);
+    pool_post(&hung.lane, 100);
+    start_await(&hung);
+    start_await(&hung);
+    pool_post(&healthy.lane, 2);
+    start_await(&healthy);
+    start_await(&healthy);
+    char path[8];
+    cr_assert_geq(pool_stuck_ns(&hung.lane, path, sizeof path), NS_PER_S);
+    cr_assert_eq(atomic_load(&hung.runs), 2);
+    gated_finish(&healthy, 2);
+    gated_finish(&hung, 100);
+}
