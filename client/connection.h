@@ -9,6 +9,7 @@
 struct connection {
     int fd;
     pid_t daemon_pid;
+    uid_t daemon_uid; /* Root's where systemd bound the socket. */
 };
 
 /* Connects to the daemon that loaderd_open would use with these options, starting an embedded one if need
@@ -19,7 +20,7 @@ int connection_open(const loaderd_options *options, struct connection *out, stru
 int connection_open_existing(const char *socket, struct connection *out, struct error *err);
 
 /* Calls `found` with the socket of each daemon that this user may have running: the service and the
- * embedded ones. */
+ * embedded ones, or with $LOADERD_EMBEDDED_ID only those of that id. */
 void connection_list(void (*found)(void *user, const char *socket), void *user);
 
 /* Sends a JSON request and waits for the JSON reply, which the caller frees. `options` gives the progress

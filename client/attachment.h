@@ -1,0 +1,70 @@
+/* One open's memory and events as this process sees them, and the batch in each of its slots. It outlives
+ * its connection for as long as a batch is held or the GPU works on one. */
+#pragma once
+
+#include "client/gpu.h"
+#include "client/offer.h"
+
+/* Sets of slots and of shards have one bit for each. */
+#define BIT(index) (UINT64_C(1) << (index))
+#define FOR_EACH_BIT(index, set)                                                                             \
+    for (uint64_t index##_left = (set), index; index##_left && (index = __builtin_ctzll(index##_left), 1);   \
+         index##_left &= index##_left - 1)
+
+struct attachment_memory {
+    uint8_t *base; /* A host or a device address. */
+    size_t host_bytes;
+    struct gpu_memory gpu;
+};
+
+struct attachment_shard {
+    struct proto_shard place;
+    const struct gpu_memory *gpu; /* NULL on the host. */
+    /* The daemon announces a batch only once its bytes have landed, so this is never recorded: such an event
+     * counts as fired, and costs a batch nothing. */
+    CUevent ready;
+    CUevent fences[PROTO_MAX_SLOTS]; /* Recorded behind the consumer's work on each slot. */
+};
+
+/* A batch belongs to one thread at a time, and changes hands under its stream's lock. */
+struct loaderd_batch {
+    struct attachment *attachment;
+    uint32_t slot;
+    loaderd_batch_info info;
+    loaderd_shard *shards;
+    uint64_t fenced_shards; /* Those whose fence has not been seen to fire. */
+    uint64_t unsure_shards; /* Those whose fence failed, so that work on them may be pending. */
+};
+
+struct attachment {
+    /* Under the stream's lock. */
+    unsigned references; /* One for each held batch, and one while the stream uses it. */
+
+    /* Fixed at create. */
+    loaderd_stream *stream;
+    const struct driver *driver; /* NULL if all is on the host. */
+    struct proto_opened opened;
+    struct proto_shared *shared;
+    uint64_t slot_rows;
+    uint32_t memory_count, field_count, shard_count;
+    uint64_t field_offsets_bytes[PROTO_MAX_FIELDS];
+    struct attachment_memory memories[OFFER_MAX_MEMORIES];
+    struct attachment_shard *shards;
+    loaderd_shard *batch_shards;
+    struct loaderd_batch batches[PROTO_MAX_SLOTS];
+};
+
+int attachment_create(loaderd_stream *stream, const struct offer *offer, struct attachment **out,
+                      struct error *err);
+
+/* Frees it now, or from a thread of its own if the GPU still works on a batch. Takes NULL. */
+void attachment_destroy(struct attachment *attachment);
+
+/* Reads what the daemon says of the batch in its slot. */
+int batch_load(loaderd_batch *batch, struct error *err);
+
+/* Marks the end of the consumer's work on each GPU shard. After a failure the slot must never be reused. */
+int batch_fence(loaderd_batch *batch, const CUstream *cu_streams, struct error *err);
+
+/* Returns 0 if that work has run, 1 if not yet, or an error, after which the slot must never be reused. */
+int batch_busy(loaderd_batch *batch, struct error *err);

@@ -1,0 +1,158 @@
+/* Chooses among the named socket, the user's service and an embedded daemon. */
+#include "client/connection.h"
+
+#include <inttypes.h>
+#include <pwd.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "client/exchange.h"
+#include "client/identity.h"
+#include "client/program.h"
+#include "common/util.h"
+
+#define EMBEDDED_ATTEMPTS 8
+#define EMBEDDED_PAUSE_NS (10 * NS_PER_MS)
+#define MAX_SERVICES 2
+
+struct socket_name {
+    char text[sizeof((struct sockaddr_un){0}.sun_path)];
+};
+
+static bool is_socket(const struct socket_name *name, int length) {
+    struct stat file;
+    return length > 0 && (size_t)length < sizeof name->text && stat(name->text, &file) == 0 &&
+           S_ISSOCK(file.st_mode);
+}
+
+/* The sockets that exist of the user unit and the system unit, in that order. */
+static size_t services_find(struct socket_name names[MAX_SERVICES]) {
+    if (identity_variable("LOADERD_EMBEDDED_ID"))
+        return 0;
+    const char *runtime = identity_variable("XDG_RUNTIME_DIR");
+    int length = runtime ? snprintf(names->text, sizeof names->text, "%s/loaderd.sock", runtime)
+                         : snprintf(names->text, sizeof names->text, "/run/user/%u/loaderd.sock", geteuid());
+    size_t count = is_socket(names, length);
+
+    char strings[4096];
+    struct passwd entry, *user = NULL;
+    /* Looking a user up may ask a directory server, so do it only where the system unit is in use. */
+    if (access("/run/loaderd", X_OK) < 0 || getpwuid_r(geteuid(), &entry, strings, sizeof strings, &user) ||
+        !user)
+        return count;
+    length = snprintf(names[count].text, sizeof names->text, "/run/loaderd/%s.sock", user->pw_name);
+    return count + is_socket(&names[count], length);
+}
+
+/* Returns -ENOENT if there is none to use. One that is there but broken is an error worth telling. */
+static int service_connect(struct waiter *waiter, struct connection *out, struct error *err) {
+    struct socket_name names[MAX_SERVICES];
+    size_t count = identity_variable("SLURM_JOB_ID") ? 0 : services_find(names);
+    for (size_t i = 0; i < count; i++) {
+        int rc = exchange_connect(names[i].text, EXCHANGE_USER_OR_ROOT, waiter, out, err);
+        if (rc != -ENOENT && rc != -ECONNREFUSED && rc != -ECONNRESET && rc != -EACCES && rc != -EPERM)
+            return rc;
+    }
+    return -ENOENT;
+}
+
+/* How the names of this user's embedded daemons start. Returns the length. */
+static size_t embedded_prefix(struct socket_name *name) {
+    const char *id = identity_variable("LOADERD_EMBEDDED_ID");
+    if (!id)
+        return (size_t)snprintf(name->text, sizeof name->text, "@loaderd/%u/", geteuid());
+    return (size_t)snprintf(name->text, sizeof name->text, "@loaderd/%u/%016" PRIx64, geteuid(),
+                            identity_of_text(id));
+}
+
+static int embedded_connect_as(const char *program, uint64_t hash, struct waiter *waiter,
+                               struct connection *out, struct error *err) {
+    struct socket_name name;
+    size_t length = embedded_prefix(&name);
+    (void)snprintf(name.text + length, sizeof name.text - length, "%016" PRIx64, hash);
+    for (unsigned attempt = 0; attempt < EMBEDDED_ATTEMPTS; attempt++) {
+        int rc = exchange_connect(name.text, EXCHANGE_USER, waiter, out, err);
+        if (rc != -ECONNREFUSED && rc != -ECONNRESET)
+            return rc;
+        rc = waiter_sleep(waiter, attempt * EMBEDDED_PAUSE_NS, err);
+        if (rc == 0)
+            rc = program_start(program, name.text, waiter, err);
+        if (rc < 0)
+            return rc;
+    }
+    return error_set(err, -EIO, "%s does not stay up; run it with --socket to see why", program);
+}
+
+static int embedded_connect(struct waiter *waiter, struct connection *out, struct error *err) {
+    char program[PATH_MAX];
+    int rc = program_find(program, err);
+    if (rc < 0)
+        return rc;
+    rc = embedded_connect_as(program, identity_daemon(program), waiter, out, err);
+    /* Anybody can take an abstract name, and need not listen or answer on it. Nobody can guess this one. */
+    uint64_t secret;
+    if ((rc == -EPERM || rc == -EIO || rc == -ETIMEDOUT || rc == -EPROTOTYPE) &&
+        getrandom(&secret, sizeof secret, 0) == sizeof secret)
+        rc = embedded_connect_as(program, secret, waiter, out, err);
+    return rc;
+}
+
+int connection_open(const loaderd_options *options, struct connection *out, struct error *err) {
+    *out = (struct connection){.fd = -1};
+    struct waiter waiter = {.options = options};
+    const char *named = options && options->socket ? options->socket : identity_variable("LOADERD_SOCKET");
+    if (named)
+        return exchange_connect(named, EXCHANGE_NAMED, &waiter, out, err);
+    int rc = service_connect(&waiter, out, err);
+    return rc == -ENOENT ? embedded_connect(&waiter, out, err) : rc;
+}
+
+int connection_open_existing(const char *socket, struct connection *out, struct error *err) {
+    return exchange_connect(socket, EXCHANGE_NAMED, &(struct waiter){0}, out, err);
+}
+
+void connection_list(void (*found)(void *user, const char *socket), void *user) {
+    struct socket_name names[MAX_SERVICES], prefix;
+    size_t count = services_find(names);
+    for (size_t i = 0; i < count; i++)
+        found(user, names[i].text);
+
+    FILE *table = fopen("/proc/net/unix", "re");
+    if (!table)
+        return;
+    size_t prefix_length = embedded_prefix(&prefix);
+    char line[512], flags[16], name[128];
+    /* Accepted sockets bear the name too, but only the listener has this flag. */
+    while (fgets(line, sizeof line, table))
+        if (sscanf(line, "%*s %*s %*s %15s %*s %*s %*s %127s", flags, name) == 2 &&
+            strcmp(flags, "00010000") == 0 && strncmp(name, prefix.text, prefix_length) == 0)
+            found(user, name);
+    (void)fclose(table);
+}
+
+int connection_request(struct connection *connection, const char *request_json,
+                       const loaderd_options *options, char **reply_json, struct error *err) {
+    size_t length = strlen(request_json);
+    if (length > PROTO_TEXT_BYTES)
+        return error_set(err, -E2BIG, "the request is longer than %u MiB; name files by a glob or a range",
+                         PROTO_TEXT_BYTES >> 20);
+    struct waiter waiter = {.options = options};
+    struct wire_text reply = {0};
+    struct wire_message message;
+    int rc = exchange_send_text(connection, &waiter, request_json, length, err);
+    if (rc == 0)
+        rc = exchange_send(connection, &waiter, PROTO_REQUEST, NULL, 0, err);
+    if (rc == 0)
+        rc = exchange_receive(connection, &waiter, &reply, &message, err);
+    if (rc == 0 && (message.header.type != PROTO_REPLY || !reply.bytes))
+        rc = exchange_unexpected(&message, err);
+    if (rc == 0)
+        *reply_json = reply.bytes;
+    else
+        wire_text_clear(&reply);
+    return rc;
+}

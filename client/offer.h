@@ -1,0 +1,39 @@
+/* Asks the daemon for a stream, and holds its answer: the layout, and descriptors of the memory. */
+#pragma once
+
+#include "client/connection.h"
+#include "proto/wire.h"
+
+#define OFFER_MAX_MEMORIES (PROTO_MAX_SHARDS + 2)
+
+/* What a stream is opened from. */
+struct request {
+    char *spec;
+    char *directory; /* Absolute. */
+    uint64_t job;
+};
+
+struct offer {
+    struct proto_opened opened;
+    struct wire_text fingerprint;
+    char *warning;      /* Or NULL. */
+    uint32_t gpu_count; /* As told to the daemon. */
+    uint32_t memory_count, field_count, shard_count;
+    struct proto_memory memories[OFFER_MAX_MEMORIES];
+    int memory_fds[OFFER_MAX_MEMORIES];
+    struct proto_shard shards[PROTO_MAX_SHARDS];
+    struct proto_field *fields;
+};
+
+/* Fills an offer of all zeros, which needs offer_clear after a failure too. On success, all that the offer
+ * describes lies inside its memories. */
+int offer_obtain(struct connection *connection, const struct request *request, const loaderd_options *options,
+                 struct offer *offer, struct error *err);
+
+void offer_close_descriptors(struct offer *offer);
+void offer_clear(struct offer *offer);
+
+/* The rows that a slot has room for, over all its slices. */
+static inline uint64_t offer_slot_rows(const struct offer *offer) {
+    return offer->opened.slice_rows * offer->opened.slice_count;
+}

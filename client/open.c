@@ -1,0 +1,183 @@
+/* A stream's beginning and end. */
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "client/identity.h"
+#include "client/last_error.h"
+#include "client/process.h"
+#include "client/stream.h"
+
+static int options_read(const loaderd_options *given, loaderd_options *out, struct error *err) {
+    *out = (loaderd_options){.size = sizeof *out};
+    if (!given)
+        return 0;
+    if (given->size < sizeof *out || given->size > 4096)
+        return error_set(err, -EINVAL, "loaderd_options: size is %zu; set it to sizeof(loaderd_options)",
+                         given->size);
+    for (size_t i = sizeof *out; i < given->size; i++)
+        if (((const char *)given)[i])
+            return error_set(err, -EINVAL,
+                             "loaderd_options: an option is set that libloaderd %s lacks; upgrade it",
+                             loaderd_version());
+    *out = *given;
+    return 0;
+}
+
+/* The daemon has another working directory, and ours may change. */
+static char *directory_resolve(const char *directory) {
+    if (directory && directory[0] == '/')
+        return strdup(directory);
+    char current[PATH_MAX], *path;
+    /* A directory that has lost its name must not stop a spec with absolute paths. */
+    if (!getcwd(current, sizeof current))
+        (void)snprintf(current, sizeof current, "/proc/%d/cwd", getpid());
+    if (!directory || !directory[0])
+        return strdup(current);
+    return asprintf(&path, "%s/%s", current, directory) < 0 ? NULL : path;
+}
+
+static int stream_describe(loaderd_stream *stream, struct error *err) {
+    const struct offer *offer = &stream->offer;
+    stream->fields = calloc(offer->field_count, sizeof *stream->fields);
+    if (!stream->fields)
+        return error_no_memory(err);
+    for (uint32_t i = 0; i < offer->field_count; i++) {
+        const struct proto_field *field = &offer->fields[i];
+        stream->fields[i] = (loaderd_field){.name = field->name,
+                                            .dtype = field->dtype,
+                                            .item_bytes = field->item_bytes,
+                                            .ndim = field->ndim,
+                                            .shape = (const int64_t *)field->shape,
+                                            .row_bytes = field->row_bytes};
+    }
+    const struct proto_opened *opened = &offer->opened;
+    stream->info = (loaderd_stream_info){.id = opened->stream_id,
+                                         .samples = opened->samples,
+                                         .epoch_samples = opened->epoch_samples,
+                                         .epoch_steps = opened->epoch_steps,
+                                         .global_batch_size = opened->global_rows,
+                                         .shard_rows = opened->slice_rows,
+                                         .rank = opened->rank,
+                                         .world = opened->world,
+                                         .field_count = offer->field_count,
+                                         .shard_count = offer->shard_count,
+                                         .slot_count = opened->slot_count,
+                                         .warning = offer->warning};
+    return 0;
+}
+
+static int stream_attach(loaderd_stream *stream, const loaderd_options *options, struct error *err) {
+    int rc = connection_open(options, &stream->connection, err);
+    if (rc < 0)
+        return rc;
+    uid_t owner = stream->connection.daemon_uid;
+    if (owner != geteuid() && owner != 0)
+        return error_set(err, -EPERM,
+                         "the daemon runs as user %u and serves only that user; use one of your own", owner);
+    rc = offer_obtain(&stream->connection, &stream->request, options, &stream->offer, err);
+    if (rc == 0)
+        rc = attachment_create(stream, &stream->offer, &stream->attachment, err);
+    offer_close_descriptors(&stream->offer);
+    return rc;
+}
+
+static int stream_start(loaderd_stream *stream, const char *spec_json, const loaderd_options *given,
+                        struct error *err) {
+    loaderd_options options;
+    int rc = options_read(given, &options, err);
+    if (rc < 0)
+        return rc;
+    stream->request = (struct request){
+        .spec = strdup(spec_json), .directory = directory_resolve(options.directory), .job = identity_job()};
+    if (!stream->request.spec || !stream->request.directory)
+        return error_no_memory(err);
+    rc = stream_attach(stream, &options, err);
+    if (rc == 0)
+        rc = stream_describe(stream, err);
+    if (rc < 0)
+        return rc;
+    const struct proto_opened *opened = &stream->offer.opened;
+    bool finished = opened->position == opened->epoch_samples;
+    stream->epoch = opened->epoch + finished;
+    stream->position = finished ? 0 : opened->position;
+    stream->depth = opened->slot_count;
+    return pump_start(stream, err);
+}
+
+int loaderd_open(const char *spec_json, const loaderd_options *options, loaderd_stream **stream) {
+    if (stream)
+        *stream = NULL;
+    if (!spec_json || !stream)
+        return last_error_null();
+    loaderd_stream *made = malloc(sizeof *made);
+    if (!made)
+        return error_no_memory(last_error());
+    /* The lock is held for so short a time that spinning beats a system call. */
+    *made = (loaderd_stream){.process_generation = process_generation(),
+                             .connection.fd = -1,
+                             .wake_fd = -1,
+                             .lock = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP,
+                             .changed = PTHREAD_COND_INITIALIZER,
+                             .references = 1,
+                             .poll_fd = -1};
+    struct error err;
+    if (stream_start(made, spec_json, options, &err) < 0) {
+        loaderd_close(made);
+        return last_error_keep(&err);
+    }
+    *stream = made;
+    return 0;
+}
+
+int stream_check_process(const loaderd_stream *stream) {
+    if (stream->process_generation == process_generation())
+        return 0;
+    return last_error_set(-ECHILD, "this stream belongs to the process that this one was forked from; open a "
+                                   "new stream after the fork");
+}
+
+static void stream_free(loaderd_stream *stream) {
+    offer_clear(&stream->offer);
+    free(stream->request.spec);
+    free(stream->request.directory);
+    free(stream->fields);
+    pthread_cond_destroy(&stream->changed);
+    pthread_mutex_destroy(&stream->lock);
+    free(stream);
+}
+
+void stream_unlock_and_drop(loaderd_stream *stream, struct attachment *attachment) {
+    bool attachment_unused = attachment && --attachment->references == 0;
+    bool stream_unused = --stream->references == 0;
+    pthread_mutex_unlock(&stream->lock);
+    if (attachment_unused)
+        attachment_destroy(attachment);
+    if (stream_unused)
+        stream_free(stream);
+}
+
+void loaderd_close(loaderd_stream *stream) {
+    if (!stream || stream->process_generation != process_generation())
+        return;
+    pump_stop(stream);
+    pthread_mutex_lock(&stream->lock);
+    connection_close(&stream->connection);
+    if (stream->wake_fd >= 0)
+        close(stream->wake_fd);
+    if (stream->poll_fd >= 0)
+        close(stream->poll_fd);
+    struct attachment *attachment = stream->attachment;
+    stream->attachment = NULL;
+    stream_unlock_and_drop(stream, attachment);
+}
+
+const loaderd_stream_info *loaderd_stream_describe(const loaderd_stream *stream) {
+    return stream ? &stream->info : NULL;
+}
+
+const loaderd_field *loaderd_stream_field(const loaderd_stream *stream, uint32_t field) {
+    return stream && field < stream->info.field_count ? &stream->fields[field] : NULL;
+}

@@ -1,0 +1,17 @@
+/* What the library does to be a good guest in its process: across fork, and towards signals. */
+#pragma once
+
+#include <pthread.h>
+
+#include "common/error.h"
+
+/* Differs between a process and any child that it forks after its first process_socket_open. */
+unsigned process_generation(void);
+
+/* A socket that a forked child closes at once. Otherwise the stream of a killed process would live on for
+ * as long as any of its children. */
+int process_socket_open(int *fd, struct error *err);
+void process_socket_close(int fd);
+
+/* Starts a thread that takes no signals. */
+int process_thread_start(pthread_t *thread, void *(*run)(void *), void *argument, struct error *err);

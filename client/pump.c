@@ -1,0 +1,228 @@
+/* A stream's thread. It queues the batches that the daemon announces, and gives slots back once the GPU has
+ * finished with them. It holds the lock across no driver call and no socket call. */
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/prctl.h>
+
+#include "client/exchange.h"
+#include "client/process.h"
+#include "client/stream.h"
+#include "common/util.h"
+
+#define FIRST_PAUSE_NS UINT64_C(20000)
+#define LONGEST_PAUSE_NS NS_PER_MS
+#define TIMER_SLACK_NS 5000UL
+
+/* The pump thread's alone. */
+struct pump {
+    loaderd_stream *stream;
+    struct attachment *attachment;
+    uint64_t fenced_slots;
+    uint64_t pause_ns; /* Until the fences are next looked at. */
+    /* Taken from the stream, and not yet in the socket. */
+    bool seek_unsent;
+    struct proto_seek seek;
+    struct proto_release release;
+};
+
+void pump_wake(loaderd_stream *stream) {
+    if (stream->pump_asleep && eventfd_write(stream->wake_fd, 1) == 0)
+        stream->pump_asleep = false;
+}
+
+/* Claims the announced slots, and gives the set of those that no seek has overtaken. */
+static int slots_claim(loaderd_stream *stream, const struct proto_ready *ready, size_t count,
+                       uint64_t *current, struct error *err) {
+    for (size_t i = 0; i < count; i++) {
+        if (ready[i].slot >= stream->info.slot_count || stream->our_slots & BIT(ready[i].slot))
+            return exchange_invalid(err, "a batch in a slot that it does not own");
+        if ((int32_t)(ready[i].generation - stream->generation) > 0)
+            return exchange_invalid(err, "a batch for a seek that was not made");
+        stream->our_slots |= BIT(ready[i].slot);
+        if (ready[i].generation == stream->generation)
+            *current |= BIT(ready[i].slot);
+    }
+    return 0;
+}
+
+static int ready_receive(struct pump *pump, const struct proto_ready *ready, size_t count,
+                         struct error *err) {
+    loaderd_stream *stream = pump->stream;
+    uint64_t current = 0;
+    pthread_mutex_lock(&stream->lock);
+    int rc = slots_claim(stream, ready, count, &current, err);
+    pthread_mutex_unlock(&stream->lock);
+    FOR_EACH_BIT(slot, current) {
+        if (rc == 0)
+            rc = batch_load(&pump->attachment->batches[slot], err);
+    }
+    if (rc < 0)
+        return rc;
+
+    pthread_mutex_lock(&stream->lock);
+    for (size_t i = 0; i < count; i++) {
+        if (current & BIT(ready[i].slot) && ready[i].generation == stream->generation)
+            stream->queue[(stream->queue_first + stream->queue_count++) % PROTO_MAX_SLOTS] =
+                &pump->attachment->batches[ready[i].slot];
+        else
+            stream->idle_slots |= BIT(ready[i].slot);
+    }
+    stream_announce(stream);
+    pthread_mutex_unlock(&stream->lock);
+    return 0;
+}
+
+static int depth_receive(loaderd_stream *stream, uint32_t depth, struct error *err) {
+    if (depth == 0 || depth > stream->info.slot_count)
+        return exchange_invalid(err, "an impossible depth");
+    pthread_mutex_lock(&stream->lock);
+    stream->depth = depth;
+    stream_announce(stream);
+    pthread_mutex_unlock(&stream->lock);
+    return 0;
+}
+
+static int pump_receive(struct pump *pump, struct error *err) {
+    struct wire_message message;
+    int rc = wire_receive(pump->stream->connection.fd, &message);
+    if (rc < 0)
+        return rc == -EAGAIN ? 0 : exchange_failed(rc, err);
+    switch (message.header.type) {
+    case PROTO_READY:
+        return ready_receive(pump, message.ready, message.header.body_bytes / sizeof message.ready[0], err);
+    case PROTO_DEPTH:
+        return depth_receive(pump->stream, message.depth.slots, err);
+    case PROTO_ERROR:
+        return exchange_refused(&message.error, err);
+    default:
+        return exchange_unexpected(&message, err);
+    }
+}
+
+/* Gives the fenced slots that the GPU has finished with. */
+static int fences_check(struct pump *pump, uint64_t *passed, struct error *err) {
+    if (!pump->fenced_slots)
+        return 0;
+    if (!gpu_background_begin())
+        return error_set(err, -ESHUTDOWN, "the process is exiting; stop using the stream before that");
+    int rc = 0;
+    FOR_EACH_BIT(slot, pump->fenced_slots) {
+        rc = batch_busy(&pump->attachment->batches[slot], err);
+        if (rc < 0)
+            break;
+        if (rc == 0)
+            *passed |= BIT(slot);
+    }
+    gpu_background_end();
+    pump->fenced_slots &= ~*passed;
+    return rc < 0 ? rc : 0;
+}
+
+/* Returns false when the pump should end. */
+static bool pump_collect(struct pump *pump, uint64_t passed, bool *asleep) {
+    loaderd_stream *stream = pump->stream;
+    pthread_mutex_lock(&stream->lock);
+    /* Pauses run to their longest before the pump sleeps for good, so a busy consumer never has to wake it.
+     */
+    bool active = passed || stream->fenced_slots;
+    pump->pause_ns = active ? FIRST_PAUSE_NS : min_u64(2 * pump->pause_ns, LONGEST_PAUSE_NS);
+    pump->fenced_slots |= stream->fenced_slots;
+    pump->release.slots |= stream->idle_slots | passed;
+    stream->our_slots &= ~(stream->idle_slots | passed);
+    stream->fenced_slots = stream->idle_slots = 0;
+    if (stream->seek_unsent && !pump->seek_unsent) {
+        pump->seek = stream->seek;
+        pump->seek_unsent = true;
+        stream->seek_unsent = false;
+    }
+    *asleep = !pump->fenced_slots && !stream->seek_unsent && pump->pause_ns == LONGEST_PAUSE_NS;
+    stream->pump_asleep = *asleep;
+    bool running = !stream->closing && !stream->failure.code;
+    pthread_mutex_unlock(&stream->lock);
+    return running;
+}
+
+/* The seek goes first, lest the daemon fill the released slots with batches that nobody wants. */
+static int pump_send(struct pump *pump, struct error *err) {
+    int fd = pump->stream->connection.fd, rc = 0;
+    if (pump->seek_unsent) {
+        rc = wire_send(fd, PROTO_SEEK, &pump->seek, sizeof pump->seek, -1);
+        pump->seek_unsent = rc < 0;
+    }
+    if (rc == 0 && pump->release.slots) {
+        rc = wire_send(fd, PROTO_RELEASE, &pump->release, sizeof pump->release, -1);
+        if (rc == 0)
+            pump->release.slots = 0;
+    }
+    /* After a hang-up there may still be batches and an error to read. */
+    return rc == 0 || rc == -EAGAIN || rc == -EPIPE || rc == -ECONNRESET ? 0 : exchange_failed(rc, err);
+}
+
+static int pump_wait(struct pump *pump, bool asleep, struct error *err) {
+    bool unsent = pump->seek_unsent || pump->release.slots;
+    struct pollfd watched[] = {
+        {.fd = pump->stream->connection.fd, .events = unsent ? POLLIN | POLLOUT : POLLIN},
+        {.fd = pump->stream->wake_fd, .events = POLLIN}};
+    struct timespec pause = timespec_from_ns(pump->pause_ns);
+    if (ppoll(watched, ARRAY_COUNT(watched), asleep ? NULL : &pause, NULL) < 0)
+        return errno == EINTR ? 0 : exchange_failed(-errno, err);
+    eventfd_t count;
+    if (watched[1].revents && eventfd_read(watched[1].fd, &count) < 0)
+        return exchange_failed(-errno, err);
+    return watched[0].revents & ~POLLOUT ? pump_receive(pump, err) : 0;
+}
+
+static int pump_loop(struct pump *pump, struct error *err) {
+    for (;;) {
+        uint64_t passed = 0;
+        bool asleep;
+        int rc = fences_check(pump, &passed, err);
+        if (rc < 0 || !pump_collect(pump, passed, &asleep))
+            return rc;
+        rc = pump_send(pump, err);
+        if (rc == 0)
+            rc = pump_wait(pump, asleep, err);
+        if (rc < 0)
+            return rc;
+    }
+}
+
+static void *pump_run(void *argument) {
+    loaderd_stream *stream = argument;
+    struct pump pump = {.stream = stream, .attachment = stream->attachment, .pause_ns = LONGEST_PAUSE_NS};
+    /* Both are niceties. The default slack is longer than the first pauses. */
+    (void)prctl(PR_SET_NAME, "loaderd-pump");
+    (void)prctl(PR_SET_TIMERSLACK, TIMER_SLACK_NS);
+    if (pump.attachment->driver && gpu_background_begin()) {
+        gpu_capture_relax(pump.attachment->driver);
+        gpu_background_end();
+    }
+    struct error err;
+    if (pump_loop(&pump, &err) < 0) {
+        pthread_mutex_lock(&stream->lock);
+        stream_fail(stream, &err);
+        pthread_mutex_unlock(&stream->lock);
+    }
+    /* The daemon can free its side now, though a failed stream may stay open for long. */
+    shutdown(stream->connection.fd, SHUT_RDWR);
+    return NULL;
+}
+
+int pump_start(loaderd_stream *stream, struct error *err) {
+    stream->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (stream->wake_fd < 0)
+        return error_set(err, -errno, "cannot make an event descriptor: %m; raise ulimit -n");
+    int rc = process_thread_start(&stream->pump, pump_run, stream, err);
+    stream->pump_started = rc == 0;
+    return rc;
+}
+
+void pump_stop(loaderd_stream *stream) {
+    if (!stream->pump_started)
+        return;
+    pthread_mutex_lock(&stream->lock);
+    stream->closing = true;
+    pump_wake(stream);
+    pthread_mutex_unlock(&stream->lock);
+    pthread_join(stream->pump, NULL);
+}

@@ -1,0 +1,258 @@
+/* The calls on a running stream: acquire, release, seek and state. */
+#include "client/stream.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <sys/eventfd.h>
+
+#include "client/exchange.h"
+#include "client/last_error.h"
+#include "common/util.h"
+
+static bool stream_has_news(const loaderd_stream *stream) {
+    return stream->epoch_ended || stream->queue_count || stream->failure.code;
+}
+
+static bool stream_would_block(const loaderd_stream *stream) {
+    return !stream_has_news(stream) && stream->held_count < stream->depth;
+}
+
+void stream_announce(loaderd_stream *stream) {
+    if (stream->waiter_count && !stream_would_block(stream))
+        pthread_cond_broadcast(&stream->changed);
+    if (stream->poll_fd < 0 || stream->poll_readable == stream_has_news(stream))
+        return;
+    eventfd_t count;
+    if ((stream->poll_readable ? eventfd_read(stream->poll_fd, &count) : eventfd_write(stream->poll_fd, 1)) ==
+        0)
+        stream->poll_readable = !stream->poll_readable;
+}
+
+void stream_fail(loaderd_stream *stream, const struct error *err) {
+    if (stream->failure.code)
+        return;
+    stream->failure = *err;
+    /* Callers would take these for passing states, and try again for ever. */
+    if (err->code == -ENODATA || err->code == -ETIMEDOUT || err->code == -ENOBUFS)
+        stream->failure.code = -EIO;
+    stream_announce(stream);
+    pump_wake(stream);
+}
+
+/* Tells the daemon how long the consumer has had nothing to do. Waits of several threads count once. */
+static void wait_account(loaderd_stream *stream, uint64_t start_ns) {
+    struct proto_shared *shared = stream->attachment->shared;
+    uint64_t since_ns = atomic_exchange_explicit(&shared->waiting_since_ns, start_ns, memory_order_relaxed);
+    if (since_ns)
+        atomic_fetch_add_explicit(&shared->wait_ns, now_ns() - since_ns, memory_order_relaxed);
+}
+
+static void stream_wait(loaderd_stream *stream, int timeout_ms) {
+    uint64_t start_ns = now_ns();
+    struct timespec deadline = timespec_from_ns(start_ns + (timeout_ms < 0 ? 0 : timeout_ms) * NS_PER_MS);
+    if (stream->waiter_count++ == 0)
+        wait_account(stream, start_ns);
+    int rc = 0;
+    while (rc == 0 && stream_would_block(stream))
+        rc = timeout_ms < 0
+                 ? pthread_cond_wait(&stream->changed, &stream->lock)
+                 : pthread_cond_clockwait(&stream->changed, &stream->lock, CLOCK_MONOTONIC, &deadline);
+    if (--stream->waiter_count == 0)
+        wait_account(stream, 0);
+}
+
+static loaderd_batch *queue_pop(loaderd_stream *stream) {
+    loaderd_batch *batch = stream->queue[stream->queue_first];
+    stream->queue_first = (stream->queue_first + 1) % PROTO_MAX_SLOTS;
+    stream->queue_count--;
+    return batch;
+}
+
+static int epoch_over(loaderd_stream *stream) {
+    stream->epoch_ended = false;
+    return last_error_set(-ENODATA, "the epoch is over; acquire again to start the next");
+}
+
+static int queue_take(loaderd_stream *stream, loaderd_batch **out) {
+    const loaderd_batch_info *next = &stream->queue[stream->queue_first]->info;
+    /* What was left of the epoch was a dropped tail. */
+    if (next->epoch == stream->epoch + 1 && next->position == 0) {
+        stream->epoch++;
+        stream->position = 0;
+        return epoch_over(stream);
+    }
+    if (next->epoch != stream->epoch || next->position != stream->position) {
+        int rc = exchange_invalid(last_error(), "a batch out of order");
+        stream->queue_count = 0;
+        stream_fail(stream, last_error());
+        return rc;
+    }
+    stream->epoch_ended = next->last;
+    stream->epoch += stream->epoch_ended;
+    stream->position = next->last ? 0 : next->position + next->global_valid_rows;
+    stream->held_count++;
+    stream->references++;
+    stream->attachment->references++;
+    atomic_fetch_add_explicit(&stream->attachment->shared->batches, 1, memory_order_relaxed);
+    *out = queue_pop(stream);
+    return 0;
+}
+
+static int stream_take(loaderd_stream *stream, loaderd_batch **out) {
+    if (stream->epoch_ended)
+        return epoch_over(stream);
+    if (stream->queue_count)
+        return queue_take(stream, out);
+    if (stream->failure.code)
+        return last_error_keep(&stream->failure);
+    if (stream->held_count >= stream->depth)
+        return last_error_set(-ENOBUFS, "all %u slots are held; release a batch first, or raise \"prefetch\"",
+                              stream->depth);
+    return last_error_set(-ETIMEDOUT, "no batch is ready yet; acquire again");
+}
+
+static int stream_lock(loaderd_stream *stream) {
+    int rc = stream_check_process(stream);
+    if (rc == 0)
+        pthread_mutex_lock(&stream->lock);
+    return rc;
+}
+
+int loaderd_acquire(loaderd_stream *stream, int timeout_ms, loaderd_batch **batch) {
+    if (batch)
+        *batch = NULL;
+    if (!stream || !batch)
+        return last_error_null();
+    int rc = stream_lock(stream);
+    if (rc < 0)
+        return rc;
+    if (timeout_ms && stream_would_block(stream))
+        stream_wait(stream, timeout_ms);
+    rc = stream_take(stream, batch);
+    stream_announce(stream);
+    pthread_mutex_unlock(&stream->lock);
+    return rc;
+}
+
+/* Sending from here spares the pump a wake-up. If that fails, the pump tries again and reports. */
+static void slot_return(loaderd_stream *stream, const loaderd_batch *batch) {
+    struct proto_release release = {.slots = BIT(batch->slot)};
+    if (batch->fenced_shards) {
+        stream->fenced_slots |= release.slots;
+    } else if (stream->seek_unsent ||
+               wire_send(stream->connection.fd, PROTO_RELEASE, &release, sizeof release, -1) < 0) {
+        stream->idle_slots |= release.slots;
+    } else {
+        stream->our_slots &= ~release.slots;
+        return;
+    }
+    pump_wake(stream);
+}
+
+int loaderd_release(loaderd_batch *batch, struct CUstream_st *const *cu_streams) {
+    if (!batch)
+        return last_error_null();
+    struct attachment *attachment = batch->attachment;
+    loaderd_stream *stream = attachment->stream;
+    int rc = stream_check_process(stream);
+    if (rc < 0)
+        return rc;
+    if (cu_streams)
+        rc = batch_fence(batch, cu_streams, last_error());
+    pthread_mutex_lock(&stream->lock);
+    if (attachment == stream->attachment) {
+        stream->held_count--;
+        if (rc < 0)
+            stream_fail(stream, last_error());
+        else if (!stream->failure.code)
+            slot_return(stream, batch);
+    }
+    stream_unlock_and_drop(stream, attachment);
+    return rc;
+}
+
+int loaderd_poll_fd(loaderd_stream *stream, int *fd) {
+    if (!stream || !fd)
+        return last_error_null();
+    int rc = stream_lock(stream);
+    if (rc < 0)
+        return rc;
+    if (stream->poll_fd < 0)
+        stream->poll_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (stream->poll_fd < 0)
+        rc = last_error_set(-errno, "cannot make a descriptor to poll: %m; raise ulimit -n");
+    stream_announce(stream);
+    *fd = stream->poll_fd;
+    pthread_mutex_unlock(&stream->lock);
+    return rc;
+}
+
+void loaderd_tell(loaderd_stream *stream, uint64_t *epoch, uint64_t *position) {
+    bool locked = stream && stream_lock(stream) == 0;
+    if (epoch)
+        *epoch = stream ? stream->epoch : 0;
+    if (position)
+        *position = stream ? stream->position : 0;
+    if (locked)
+        pthread_mutex_unlock(&stream->lock);
+}
+
+int loaderd_state(loaderd_stream *stream, char *json, size_t json_bytes) {
+    if (!stream || !json)
+        return last_error_null();
+    int rc = stream_check_process(stream);
+    if (rc < 0)
+        return rc;
+    uint64_t epoch, position;
+    loaderd_tell(stream, &epoch, &position);
+    int length =
+        snprintf(json, json_bytes,
+                 "{\"format\": %u, \"order\": %u, \"epoch\": %" PRIu64 ", \"position\": %" PRIu64
+                 ", \"fingerprint\": %s}",
+                 PROTO_STATE_FORMAT, PROTO_ORDER_VERSION, epoch, position, stream->offer.fingerprint.bytes);
+    if (length >= 0 && (size_t)length < json_bytes)
+        return 0;
+    if (json_bytes)
+        json[0] = '\0';
+    return last_error_set(-ERANGE, "the state needs %d bytes and the buffer has %zu; use LOADERD_STATE_BYTES",
+                          length + 1, json_bytes);
+}
+
+static int stream_move(loaderd_stream *stream, uint64_t epoch, uint64_t position) {
+    if (epoch != stream->epoch || position != stream->position) {
+        if (stream->failure.code)
+            return last_error_keep(&stream->failure);
+        while (stream->queue_count)
+            stream->idle_slots |= BIT(queue_pop(stream)->slot);
+        /* A seek that has not left yet is simply replaced. */
+        stream->generation += !stream->seek_unsent;
+        stream->seek =
+            (struct proto_seek){.epoch = epoch, .position = position, .generation = stream->generation};
+        stream->seek_unsent = true;
+        stream->epoch = epoch;
+        stream->position = position;
+        pump_wake(stream);
+    }
+    stream->epoch_ended = false;
+    stream_announce(stream);
+    return 0;
+}
+
+int loaderd_seek(loaderd_stream *stream, uint64_t epoch, uint64_t position) {
+    if (!stream)
+        return last_error_null();
+    uint64_t epoch_samples = stream->info.epoch_samples;
+    bool finished = position == epoch_samples;
+    if (position > epoch_samples)
+        return last_error_set(-EINVAL, "cannot seek to position %" PRIu64 "; give one from 0 to %" PRIu64,
+                              position, epoch_samples);
+    if (epoch > (uint64_t)INT64_MAX - finished)
+        return last_error_set(-EINVAL, "cannot seek in epoch %" PRIu64 "; give one below %" PRId64, epoch,
+                              INT64_MAX);
+    int rc = stream_lock(stream);
+    if (rc < 0)
+        return rc;
+    rc = stream_move(stream, epoch + finished, finished ? 0 : position);
+    pthread_mutex_unlock(&stream->lock);
+    return rc;
+}
