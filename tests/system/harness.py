@@ -124,7 +124,9 @@ class Ctl:
             self.env["LOADERD_SOCKET"] = daemon.socket
 
     @contextlib.contextmanager
-    def start(self, *arguments: object, ulimit: str | None = None, **popen: Any) -> Iterator[subprocess.Popen]:
+    def start(
+        self, *arguments: object, ulimit: str | None = None, **popen: Any
+    ) -> Iterator[subprocess.Popen]:
         """Runs a command in the background until the `with` block ends. A dict or list goes as JSON."""
         words = [json.dumps(word) if isinstance(word, (dict, list)) else str(word) for word in arguments]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -190,3 +192,16 @@ class Ctl:
 
             wait_for(running, "the consumer's first batch")
             yield process
+
+
+def random_array(seed: int, shape: tuple[int, ...], dtype: Any = "uint8") -> np.ndarray:
+    """Seeded random bits, so that a misplaced byte shows in any type."""
+    dtype = np.dtype(dtype)
+    count = int(np.prod(shape)) * dtype.itemsize
+    bits = np.random.default_rng(seed).integers(2 if dtype.kind == "b" else 256, size=count, dtype=np.uint8)
+    return bits.view(dtype).reshape(shape)
+
+
+def save_sparse(path: Path, shape: tuple[int, ...]) -> np.memmap:
+    """An .npy of uint8 zeros that takes no room on disk."""
+    return np.lib.format.open_memmap(path, mode="w+", dtype=np.uint8, shape=shape)

@@ -1,0 +1,94 @@
+"""dump's files are whole or absent, and stay in their folder."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+from harness import DEADLINE_S, assert_same, load_dump, random_array, wait_for
+
+SPEC = {"data": "x.npy", "batch_size": 4}
+
+
+@pytest.fixture(autouse=True)
+def array(ctl):
+    return ctl.save("x.npy", random_array(0, (40, 1000)))
+
+
+def test_any_field_name_gets_a_file_of_its_own_inside_the_folder(ctl, tmp_path):
+    names = [
+        "../up",
+        str(tmp_path / "abs"),
+        "a/b",
+        "a%2Fb",
+        "..",
+        ".",
+        "_index",
+        "%5Findex",
+        "new\nline",
+        "é",
+    ]
+    names += ["x" * 254 + "1", "x" * 254 + "2", "/" * 255, "€" * 85]
+    for number in range(len(names)):
+        ctl.save(f"in/{number}.npy", np.full(3, 100 + number))
+    spec = {"data": {name: f"in/{number}.npy" for number, name in enumerate(names)}, "batch_size": 2}
+    result = ctl.run("dump", spec, "--out", "deep/out")
+    assert "field a/b goes to a%2Fb.npy" in result.stderr
+    got = load_dump(tmp_path / "deep/out")
+    assert_same(got.pop("_index"), np.arange(3))
+    assert sorted(each[0] for each in got.values()) == list(range(100, 100 + len(names)))
+    assert all(name.isprintable() for name in got)
+    assert sorted(os.listdir(tmp_path)) == ["deep", "in", "x.npy"]
+    assert os.listdir(tmp_path / "deep") == ["out"]
+
+
+def test_a_dtype_that_npy_lacks_keeps_its_bits(ctl, tmp_path):
+    bits = random_array(1, (6, 5), "uint16")
+    bits.tofile(tmp_path / "x.bin")
+    result = ctl.run("dump", {"path": "x.bin", "dtype": "bfloat16", "shape": [5]}, "--out", "out")
+    assert "bfloat16" in result.stderr
+    assert "uint16" in result.stderr
+    assert_same(load_dump(tmp_path / "out")["data"], bits)
+
+
+def test_no_steps_give_empty_arrays(ctl, array):
+    assert_same(ctl.dump(SPEC, "--steps", 0)["data"], array[:0])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_an_interrupted_dump_leaves_the_earlier_one(ctl, tmp_path, array, number):
+    out = tmp_path / "out"
+    ctl.run("dump", SPEC, "--out", out)
+    endless = ["dump", SPEC | {"subset": [0, 1]}, "--out", out, "--epochs", 10**9]
+    # A shell's background jobs inherit an ignored SIGINT.
+    with ctl.start(*endless, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
+        wait_for(lambda: any(path.stat().st_size for path in out.glob(".*")), "the first rows")
+        process.send_signal(number)
+        assert process.wait(DEADLINE_S) == -number
+    if number == signal.SIGKILL:
+        for path in out.glob(".*.partial"):
+            assert not path.read_bytes().startswith(b"\x93NUMPY")
+            path.unlink()
+    got = load_dump(out)
+    assert got.keys() == {"data", "_index"}
+    assert_same(got["data"], array)
+
+
+def test_a_disk_that_takes_no_more_leaves_nothing(ctl, tmp_path):
+    message = ctl.dump_fails(SPEC, "--save-state", "state.json", ulimit="-f 16")
+    assert "data.npy" in message
+    assert "make room" in message
+    assert os.listdir(tmp_path) == ["x.npy"]
+
+
+def test_an_unwritable_place_fails_before_any_work(ctl):
+    assert "x.npy" in ctl.fails("dump", SPEC, "--out", "x.npy", "--epochs", 10**9)
+    assert "nowhere/state" in ctl.dump_fails(SPEC, "--save-state", "nowhere/state", "--epochs", 10**9)
+
+
+@pytest.mark.parametrize("source", ["x.npy", "*.npy", {"path": ["./x.npy"]}])
+def test_dump_never_replaces_its_own_data(ctl, tmp_path, array, source):
+    spec = SPEC | {"data": {"x": source}, "shuffle": True}
+    assert "would replace" in ctl.fails("dump", spec, "--out", ".")
+    assert os.listdir(tmp_path) == ["x.npy"]
+    assert_same(np.load(tmp_path / "x.npy"), array)

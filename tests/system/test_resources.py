@@ -1,0 +1,92 @@
+"""Memory, descriptors, mappings and idle time."""
+
+import contextlib
+import re
+import resource
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import BUILD, Ctl, assert_same, save_sparse, wait_for
+
+MIB = 1 << 20
+
+
+def status_bytes(pid, key):
+    return int(re.search(rf"{key}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
+
+
+def activity(pid):
+    """Context switches show a thread that wakes, and processor time one that spins."""
+    switches = {}
+    for path in Path(f"/proc/{pid}/task").glob("*/status"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            switches[path] = re.findall(r"ctxt_switches:\s+(\d+)", path.read_text())
+    return switches, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+
+
+def stays_quiet(pid):
+    before = activity(pid)
+    time.sleep(1.2)  # The span that is watched: longer than a tick of once a second.
+    return activity(pid) == before
+
+
+@pytest.fixture
+def unsanitized():
+    if re.search(rb"__[at]san_init", (BUILD / "loaderd").read_bytes()):
+        pytest.skip("a sanitizer has memory and threads of its own")
+
+
+@pytest.mark.usefixtures("unsanitized")
+@pytest.mark.parametrize("samples", [1_000, 1_000_000_000])
+def test_private_memory_does_not_depend_on_the_samples(tmp_path, start_daemon, samples):
+    daemon = start_daemon()
+    save_sparse(tmp_path / "x.npy", (samples,))
+    with Ctl(tmp_path, daemon).consumer({"data": "x.npy", "batch_size": 64, "shuffle": True}):
+        assert sum(status_bytes(daemon.pid, key) for key in ("RssAnon", "VmSwap", "VmPTE")) < 64 * MIB
+    (tmp_path / "x.npy").unlink()
+
+
+@pytest.mark.usefixtures("unsanitized")
+def test_an_idle_daemon_never_wakes(tmp_path, start_daemon):
+    daemon = start_daemon()
+    ctl = Ctl(tmp_path, daemon)
+    ctl.save("x.npy", np.arange(100))
+    with ctl.consumer({"data": "x.npy", "batch_size": 4}) as consumer:
+        consumer.send_signal(signal.SIGSTOP)
+        wait_for(lambda: stays_quiet(daemon.pid), "quiet beside a consumer that takes nothing")
+    wait_for(lambda: stays_quiet(daemon.pid), "quiet with no consumer")
+
+
+def test_a_batch_of_128_mib_uses_no_shm_mount(ctl, daemon, tmp_path):
+    save_sparse(tmp_path / "x.npy", (128, MIB))
+    with ctl.consumer({"data": "x.npy", "batch_size": 128, "prefetch": 1}) as consumer:
+        for pid in (daemon.pid, consumer.pid):
+            maps = Path(f"/proc/{pid}/maps").read_text()
+            assert "/memfd:" in maps
+            assert "/dev/shm" not in maps
+    (tmp_path / "x.npy").unlink()
+
+
+def test_thousands_of_files_under_a_limit_of_256_descriptors(tmp_path, start_daemon):
+    ctl = Ctl(tmp_path, start_daemon(ulimit="-n 256"))
+    for number in range(5000):
+        np.save(tmp_path / f"{number}.npy", np.arange(2) + 2 * number)
+    got = ctl.dump({"data": "*.npy", "batch_size": 256, "shuffle": True})
+    assert_same(got["data"], got["_index"])
+    assert_same(np.sort(got["data"]), np.arange(10_000))
+
+
+def test_files_that_cannot_be_mapped_are_still_read(tmp_path, start_daemon):
+    daemon = start_daemon()
+    ctl = Ctl(tmp_path, daemon)
+    rows = 1 << 31
+    for number in range(4):
+        save_sparse(tmp_path / f"part{number}.npy", (rows,))[-1] = number + 1
+    ctl.save("last.npy", np.arange(1, 5) * rows - 1)
+    room = status_bytes(daemon.pid, "VmSize") + rows * 3 // 4
+    resource.prlimit(daemon.pid, resource.RLIMIT_AS, (room, room))
+    got = ctl.dump({"data": "part*.npy", "subset": "last.npy", "batch_size": 2})
+    assert list(got["data"]) == [1, 2, 3, 4]
