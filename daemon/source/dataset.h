@@ -21,6 +21,16 @@ struct open_context {
     void *user;
 };
 
+/* Reports progress, and fails if the open was cancelled. */
+static inline int open_context_step(const struct open_context *context, const char *what, uint64_t done,
+                                    uint64_t total, struct error *err) {
+    if (context->cancelled && atomic_load(context->cancelled))
+        return error_set(err, -ECANCELED, "the open was cancelled");
+    if (context->progress)
+        context->progress(context->user, what, done, total);
+    return 0;
+}
+
 /* `key` is where `data` stands in the spec, for messages. Files that other streams have open and that have
  * not changed are shared with them, mappings included. */
 int dataset_open(const json_t *data, const char *key, const struct open_context *context,

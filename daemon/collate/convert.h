@@ -1,0 +1,17 @@
+/* Converts elements between dtypes, as NumPy's astype does, except that nothing wraps around. */
+#pragma once
+
+#include <stddef.h>
+
+#include "common/dtype.h"
+
+/* False from complex to real, which would drop half of each value. */
+bool convert_possible(enum dtype from, enum dtype to);
+
+/* Both buffers are aligned to their elements and do not overlap. Returns `count`, or the place of the first
+ * value that does not fit: an integer beyond the range of `to`, or such a float or NaN if `to` is an integer.
+ */
+size_t convert(enum dtype from, const void *in, enum dtype to, void *out, size_t count);
+
+/* One real element, for messages. It holds any 64-bit integer exactly. */
+long double convert_value(enum dtype dtype, const void *element);

@@ -1,0 +1,35 @@
+/* A dataset's fields as the collator sees them: each a chain of parts, with one type throughout. */
+#pragma once
+
+#include "daemon/source/format.h"
+
+/* A run of a column's samples that one field of one part holds. */
+struct segment {
+    uint64_t first; /* The column's number for the part's sample 0. */
+    const struct part *part;
+    uint32_t field;
+};
+
+/* Segments need not share a source or a format, so joining datasets is joining their segments. */
+struct column {
+    char name[PROTO_NAME_BYTES];
+    struct sample_type type;
+    struct segment *segments; /* At least one, in order. */
+    size_t segment_count;
+};
+
+const struct column *dataset_columns(const struct dataset *dataset, size_t *count);
+
+/* The segment that holds a sample. The search has no branch on the data, which is shuffled. */
+static inline const struct segment *column_segment(const struct column *column, uint64_t sample) {
+    const struct segment *segment = column->segments;
+    for (size_t left = column->segment_count; left > 1; left -= left / 2)
+        segment += segment[left / 2].first <= sample ? left / 2 : 0;
+    return segment;
+}
+
+/* Sets all of `out` but `to`. */
+static inline void column_locate(const struct column *column, uint64_t sample, struct extent *out) {
+    const struct segment *segment = column_segment(column, sample);
+    part_locate(segment->part, segment->field, sample - segment->first, out);
+}

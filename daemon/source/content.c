@@ -1,0 +1,172 @@
+/* Shared contents: a hash table under one lock, which is never held across a system call on a file. */
+#include "daemon/source/content.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "common/util.h"
+
+#ifndef MADV_POPULATE_READ
+#define MADV_POPULATE_READ 22 /* Linux 5.14; older kernels refuse it, and faults do the work. */
+#endif
+
+#define BUCKET_BITS 14
+#define PREPARED_MAX_BITS (8 * MIB) /* Covers 1 TiB. What lies beyond is prepared at every read. */
+
+struct budget {
+    uint64_t used, allowed;
+};
+
+static pthread_mutex_t table_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct content *buckets[1U << BUCKET_BITS]; /* Under table_lock, as are the budgets. */
+static struct budget mapping_budget, descriptor_budget;
+
+void content_set_budgets(uint64_t mappings, uint64_t descriptors) {
+    pthread_mutex_lock(&table_lock);
+    mapping_budget.allowed = mappings;
+    descriptor_budget.allowed = descriptors;
+    pthread_mutex_unlock(&table_lock);
+}
+
+static bool budget_take(struct budget *budget, bool force) {
+    pthread_mutex_lock(&table_lock);
+    bool taken = force || budget->used < budget->allowed;
+    budget->used += taken;
+    pthread_mutex_unlock(&table_lock);
+    return taken;
+}
+
+static void budget_return(struct budget *budget) {
+    pthread_mutex_lock(&table_lock);
+    budget->used--;
+    pthread_mutex_unlock(&table_lock);
+}
+
+/* The link that holds the key's entry, or the empty one at the end of its chain. */
+static struct content **table_find(const struct content_key *key) {
+    uint64_t hash = (key->inode ^ key->packed_end) * UINT64_C(0x9e3779b97f4a7c15);
+    struct content **link = &buckets[hash >> (64 - BUCKET_BITS)];
+    while (*link && memcmp(&(*link)->key, key, sizeof(*key)) != 0)
+        link = &(*link)->next;
+    return link;
+}
+
+struct content *content_acquire(const struct content_key *key) {
+    pthread_mutex_lock(&table_lock);
+    struct content **link = table_find(key);
+    if (!*link) {
+        *link = malloc(sizeof(**link));
+        if (*link)
+            **link = (struct content){.key = *key, .load_lock = PTHREAD_MUTEX_INITIALIZER, .fd = -1};
+    }
+    struct content *content = *link;
+    if (content)
+        content->users++;
+    pthread_mutex_unlock(&table_lock);
+    return content;
+}
+
+void content_release(struct content *content) {
+    if (!content)
+        return;
+    pthread_mutex_lock(&table_lock);
+    bool last = --content->users == 0;
+    if (last)
+        *table_find(&content->key) = content->next;
+    pthread_mutex_unlock(&table_lock);
+    if (!last)
+        return;
+    if (content->map) {
+        munmap((void *)content->map, content->bytes);
+        if (!content->key.packed_end)
+            budget_return(&mapping_budget);
+    }
+    if (content->fd >= 0) {
+        close(content->fd);
+        budget_return(&descriptor_budget);
+    }
+    pthread_mutex_destroy(&content->load_lock);
+    free(content->prepared);
+    free(content);
+}
+
+static int content_map(struct content *content, int fd) {
+    if (!budget_take(&mapping_budget, false))
+        return 0;
+    void *map = mmap(NULL, content->bytes, PROT_READ, MAP_SHARED, fd, 0);
+    if (map == MAP_FAILED) {
+        budget_return(&mapping_budget);
+        return 0;
+    }
+    uint64_t bits = min_u64(content->bytes / CONTENT_PREPARE_BYTES + 1, PREPARED_MAX_BITS);
+    content->prepared = calloc(div_up(bits, 8), 1);
+    if (!content->prepared) {
+        munmap(map, content->bytes);
+        budget_return(&mapping_budget);
+        return -ENOMEM;
+    }
+    content->prepared_bits = bits;
+    content->map = map;
+    return 0;
+}
+
+static int content_keep_descriptor(struct content *content, int fd, bool needed) {
+    if (!budget_take(&descriptor_budget, needed))
+        return 0;
+    content->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    if (content->fd >= 0)
+        return 0;
+    int rc = needed ? -errno : 0;
+    budget_return(&descriptor_budget);
+    return rc;
+}
+
+int content_load(struct content *content, int fd, bool has_path) {
+    int rc = 0;
+    pthread_mutex_lock(&content->load_lock);
+    if (!content->loaded) {
+        content->bytes = content->key.file_bytes;
+        rc = content_map(content, fd);
+        if (rc == 0 && !content->map)
+            rc = content_keep_descriptor(content, fd, !has_path);
+        content->loaded = rc == 0;
+    }
+    pthread_mutex_unlock(&content->load_lock);
+    return rc;
+}
+
+/* Advice only saves time, so here and below a refusal changes nothing. */
+void content_expect_random(struct content *content) {
+    if (content->map && !atomic_exchange_explicit(&content->random, true, memory_order_relaxed))
+        (void)madvise((void *)content->map, content->bytes, MADV_RANDOM);
+}
+
+static bool content_first_touch(struct content *content, uint64_t offset) {
+    uint64_t bit = offset / CONTENT_PREPARE_BYTES;
+    if (bit >= content->prepared_bits)
+        return true;
+    atomic_uchar *bits = &content->prepared[bit / 8];
+    unsigned char mask = (unsigned char)(1U << bit % 8);
+    if (atomic_load_explicit(bits, memory_order_relaxed) & mask)
+        return false;
+    atomic_fetch_or_explicit(bits, mask, memory_order_relaxed);
+    return true;
+}
+
+void content_prepare(struct content *content, uint64_t offset, uint64_t bytes) {
+    if (!content->prepared || !content_first_touch(content, offset))
+        return;
+    uint64_t slack = offset % (uint64_t)getpagesize();
+    uint8_t *start = (uint8_t *)content->map + offset - slack;
+    bytes += slack;
+    /* Without read-around, cold pages would come one by one. The kernel cuts each request to the disk's
+     * read-ahead size, hence the steps. */
+    if (atomic_load_explicit(&content->random, memory_order_relaxed))
+        for (uint64_t done = 0; done < bytes; done += CONTENT_PREPARE_BYTES)
+            (void)madvise(start + done, min_u64(bytes - done, CONTENT_PREPARE_BYTES), MADV_WILLNEED);
+    (void)madvise(start, bytes, MADV_POPULATE_READ);
+}

@@ -1,0 +1,225 @@
+/* Opens files, reads ranges of them, and tells whether they are still what was opened. */
+#include "daemon/source/file.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/util.h"
+#include "daemon/source/guard.h"
+
+/* O_NONBLOCK means nothing to a regular file, but a pipe may have taken its place since the stat. */
+#define OPEN_FLAGS (O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK)
+
+static uint64_t time_ns(struct timespec time) {
+    return (uint64_t)time.tv_sec * NS_PER_S + (uint64_t)time.tv_nsec;
+}
+
+static struct content_key key_from_stat(const struct stat *status) {
+    return (struct content_key){.device = status->st_dev,
+                                .inode = status->st_ino,
+                                .file_bytes = (uint64_t)status->st_size,
+                                .mtime_ns = time_ns(status->st_mtim),
+                                .ctime_ns = time_ns(status->st_ctim)};
+}
+
+static int open_failed(const char *path, int code, struct error *err) {
+    const char *remedy = "check the path";
+    if (code == -EACCES || code == -EPERM)
+        remedy = "give the daemon's user permission to read it";
+    else if (code == -EMFILE || code == -ENFILE)
+        remedy = "raise the limit on open files (ulimit -n)";
+    else if (code == -ENOMEM)
+        remedy = "free some memory";
+    errno = -code;
+    return error_set(err, code, "%s: cannot open: %m; %s", path, remedy);
+}
+
+static int require_regular(const char *path, const struct stat *status, struct error *err) {
+    if (S_ISDIR(status->st_mode))
+        return error_set(err, -EISDIR, "%s: is a folder; name the files in it, as in \"%s/*.npy\"", path,
+                         path);
+    if (!S_ISREG(status->st_mode))
+        return error_set(err, -EINVAL,
+                         "%s: is a pipe, socket or device, not a regular file; save the data to a file",
+                         path);
+    return 0;
+}
+
+static int file_create(const char *path, const struct content_key *key, struct file **out,
+                       struct error *err) {
+    size_t path_bytes = strlen(path) + 1;
+    struct file *file = calloc(1, sizeof(*file) + path_bytes);
+    if (!file)
+        return error_no_memory(err);
+    memcpy(file->path, path, path_bytes);
+    file->content = content_acquire(key);
+    if (!file->content) {
+        free(file);
+        return error_no_memory(err);
+    }
+    *out = file;
+    return 0;
+}
+
+static int file_from_descriptor(const char *path, int fd, bool sealed, struct file **out, struct error *err) {
+    struct stat status;
+    if (fstat(fd, &status) < 0)
+        return open_failed(path, -errno, err);
+    struct content_key key = key_from_stat(&status);
+    struct file *file = NULL;
+    int rc = require_regular(path, &status, err);
+    if (rc == 0)
+        rc = file_create(path, &key, &file, err);
+    if (rc < 0)
+        return rc;
+    file->sealed = sealed;
+    rc = content_load(file->content, fd, !sealed);
+    if (rc < 0) {
+        file_close(file);
+        return open_failed(path, rc, err);
+    }
+    *out = file;
+    return 0;
+}
+
+int file_open(const char *path, const struct open_context *context, struct file **out, struct error *err) {
+    struct stat status;
+    if (stat(path, &status) < 0)
+        return open_failed(path, -errno, err);
+    int rc = require_regular(path, &status, err);
+    if (rc < 0)
+        return rc;
+    int fd = open(path, OPEN_FLAGS);
+    if (fd < 0)
+        return open_failed(path, -errno, err);
+    rc = file_from_descriptor(path, fd, false, out, err);
+    close(fd);
+    if (rc == 0 && context->shuffled)
+        content_expect_random((*out)->content);
+    return rc;
+}
+
+int file_open_memory(const char *name, int fd, struct file **out, struct error *err) {
+    const int needed = F_SEAL_WRITE | F_SEAL_SHRINK;
+    int seals = fcntl(fd, F_GET_SEALS);
+    if (seals < 0 || (seals & needed) != needed)
+        return error_set(
+            err, -EINVAL,
+            "%s: could change while in use; pass a memfd sealed with F_SEAL_WRITE and F_SEAL_SHRINK", name);
+    return file_from_descriptor(name, fd, true, out, err);
+}
+
+int file_open_unpacked(const struct file *packed, uint64_t packed_end, struct file **out, struct error *err) {
+    struct content_key key = packed->content->key;
+    key.packed_end = packed_end;
+    int rc = file_create(packed->path, &key, out, err);
+    if (rc == 0)
+        (*out)->sealed = packed->sealed;
+    return rc;
+}
+
+void file_close(struct file *file) {
+    if (!file)
+        return;
+    content_release(file->content);
+    free(file);
+}
+
+static int file_stale(const struct file *file, const char *how, struct error *err) {
+    return error_set(err, -ESTALE, "%s: changed while in use (%s); open the stream again once it is complete",
+                     file->path, how);
+}
+
+/* The ctime is left out: a chmod or a new hard link harms nobody. */
+static int file_compare(const struct file *file, const struct stat *status, struct error *err) {
+    const struct content_key *then = &file->content->key;
+    struct content_key now = key_from_stat(status);
+    if (now.device != then->device || now.inode != then->inode)
+        return file_stale(file, "replaced", err);
+    if (now.file_bytes != then->file_bytes)
+        return file_stale(file, now.file_bytes < then->file_bytes ? "truncated" : "extended", err);
+    return now.mtime_ns == then->mtime_ns ? 0 : file_stale(file, "rewritten", err);
+}
+
+static int file_lookup_failed(const struct file *file, int code, struct error *err) {
+    if (code == -ENOENT || code == -ENOTDIR || code == -ESTALE)
+        return file_stale(file, "moved or deleted", err);
+    return open_failed(file->path, code, err);
+}
+
+int file_verify(const struct file *file, struct error *err) {
+    struct stat status;
+    if (file->sealed)
+        return 0;
+    if (stat(file->path, &status) < 0)
+        return file_lookup_failed(file, -errno, err);
+    return file_compare(file, &status, err);
+}
+
+int file_read_failed(const struct file *file, int code, struct error *err) {
+    int rc = file_verify(file, err);
+    if (rc < 0)
+        return rc;
+    errno = -code;
+    /* Some file systems report a bad checksum as EBADMSG, which callers would take for a bad sample. */
+    return error_set(err, code == -EBADMSG ? -EIO : code, "%s: cannot read: %m; check the disk or the mount",
+                     file->path);
+}
+
+int file_reopen(const struct file *file, struct error *err) {
+    int fd = open(file->path, OPEN_FLAGS);
+    if (fd < 0)
+        return file_lookup_failed(file, -errno, err);
+    struct stat status;
+    int rc =
+        fstat(fd, &status) < 0 ? file_lookup_failed(file, -errno, err) : file_compare(file, &status, err);
+    if (rc == 0)
+        return fd;
+    close(fd);
+    return rc;
+}
+
+int file_pread(const struct file *file, int fd, uint64_t offset, uint64_t bytes, void *out,
+               struct error *err) {
+    for (uint64_t done = 0; done < bytes;) {
+        ssize_t got = pread(fd, (uint8_t *)out + done, bytes - done, (off_t)(offset + done));
+        if (got > 0)
+            done += (uint64_t)got;
+        else if (got == 0 || errno != EINTR)
+            return file_read_failed(file, got == 0 ? -EIO : -errno, err);
+    }
+    return 0;
+}
+
+struct copy {
+    void *to;
+    const void *from;
+    size_t bytes;
+};
+
+static void copy_run(void *argument) {
+    const struct copy *copy = argument;
+    memcpy(copy->to, copy->from, copy->bytes);
+}
+
+int file_read(const struct file *file, uint64_t offset, uint64_t bytes, void *out, struct error *err) {
+    const struct content *content = file->content;
+    if (offset > content->bytes || bytes > content->bytes - offset)
+        return error_set(err, -EINVAL, "%s: is truncated after %" PRIu64 " bytes; copy or write it again",
+                         file->path, content->bytes);
+    if (content->map) {
+        struct copy copy = {out, content->map + offset, bytes};
+        return guard_run(copy_run, &copy) ? 0 : file_read_failed(file, -EIO, err);
+    }
+    int fd = content->fd >= 0 ? content->fd : file_reopen(file, err);
+    if (fd < 0)
+        return fd;
+    int rc = file_pread(file, fd, offset, bytes, out, err);
+    if (fd != content->fd)
+        close(fd);
+    return rc;
+}

@@ -1,0 +1,34 @@
+/* One dataset's hold on a file: the path by which it knows it, and the content that streams share. */
+#pragma once
+
+#include "daemon/source/content.h"
+#include "daemon/source/dataset.h"
+
+/* Fixed once open. */
+struct file {
+    struct content *content;
+    bool sealed; /* An array in memory: it cannot change, and `path` is only its name. */
+    char path[];
+};
+
+/* A folder gives -EISDIR. Pipes and devices are refused without being opened. */
+int file_open(const char *path, const struct open_context *context, struct file **out, struct error *err);
+/* `fd` is a borrowed memfd, which must be sealed against writing and shrinking. */
+int file_open_memory(const char *name, int fd, struct file **out, struct error *err);
+/* A hold on the entry for what `packed` has before `packed_end`, once unpacked. It may not be loaded yet. */
+int file_open_unpacked(const struct file *packed, uint64_t packed_end, struct file **out, struct error *err);
+void file_close(struct file *file); /* Takes NULL. */
+
+/* -ESTALE unless the path still leads to the same version. Bytes count only if this passes afterwards. */
+int file_verify(const struct file *file, struct error *err);
+
+/* Explains a read that failed with `code`: as -ESTALE if the file has changed. */
+int file_read_failed(const struct file *file, int code, struct error *err);
+
+/* A descriptor for the same version, opened by path, or a negative errno. The caller closes it. */
+int file_reopen(const struct file *file, struct error *err);
+int file_pread(const struct file *file, int fd, uint64_t offset, uint64_t bytes, void *out,
+               struct error *err);
+
+/* For headers and indexes; samples go through a reader. A range past the end is an error. */
+int file_read(const struct file *file, uint64_t offset, uint64_t bytes, void *out, struct error *err);

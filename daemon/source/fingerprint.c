@@ -1,0 +1,79 @@
+/* Hashes enough of a dataset to tell it from another. Saved states hold the result, so nothing here may
+ * change. It sees samples as they are delivered, however they are stored or split among files. */
+#include <endian.h>
+#include <xxhash.h>
+
+#include "common/util.h"
+#include "daemon/source/column.h"
+
+#define PLACES 64U           /* Spread evenly from the first sample to the last. */
+#define PLACE_SAMPLES 64U    /* At each place, at most this many neighbours... */
+#define PLACE_BYTES 4096U    /* ...and this many bytes, */
+#define PIECES 4U            /* which for a longer sample come in pieces. */
+#define PIECE_ALIGN_BYTES 32 /* The largest element. */
+
+static uint64_t hash_number(uint64_t hash, uint64_t number) {
+    uint64_t little = htole64(number);
+    return XXH64(&little, sizeof(little), hash);
+}
+
+/* The `i`th of `count` points from 0 to `last`. */
+static uint64_t spread(uint64_t last, uint64_t i, uint64_t count) {
+    return last / (count - 1) * i + last % (count - 1) * i / (count - 1);
+}
+
+static int hash_sample(struct reader *reader, const struct column *column, uint64_t sample, uint64_t *hash,
+                       struct error *err) {
+    uint8_t bytes[PLACE_BYTES];
+    struct extent whole, pieces[PIECES];
+    column_locate(column, sample, &whole);
+    size_t count = whole.bytes > PLACE_BYTES ? PIECES : 1;
+    uint64_t piece_bytes = min_u64(whole.bytes, PLACE_BYTES) / count;
+    for (size_t i = 0; i < count; i++) {
+        uint64_t skip_bytes = spread(whole.bytes - piece_bytes, i, PIECES);
+        pieces[i] = whole;
+        pieces[i].offset += i == PIECES - 1 ? skip_bytes : skip_bytes / PIECE_ALIGN_BYTES * PIECE_ALIGN_BYTES;
+        pieces[i].bytes = piece_bytes;
+        pieces[i].to = bytes + i * piece_bytes;
+    }
+    int rc = reader_fill(reader, pieces, count, NULL, err);
+    if (rc == 0)
+        *hash = XXH64(bytes, count * piece_bytes, hash_number(*hash, whole.bytes));
+    return rc;
+}
+
+static int hash_column(struct reader *reader, const struct column *column, uint64_t samples, uint64_t *hash,
+                       struct error *err) {
+    const struct sample_type *type = &column->type;
+    *hash = XXH64(dtype_name(type->dtype), strlen(dtype_name(type->dtype)), samples);
+    for (uint32_t i = 0; i < type->ndim; i++)
+        *hash = hash_number(*hash, type->shape[i]);
+    uint64_t run = type->bytes ? max_u64(PLACE_BYTES / type->bytes, 1) : 1;
+    run = min_u64(min_u64(run, PLACE_SAMPLES), samples);
+    uint64_t sample = 0;
+    int rc = 0;
+    for (uint64_t place = 0; place < PLACES; place++) {
+        uint64_t start = spread(samples - run, place, PLACES);
+        for (sample = max_u64(sample, start); sample < start + run && rc == 0; sample++)
+            rc = hash_sample(reader, column, sample, hash, err);
+    }
+    return rc;
+}
+
+int dataset_fingerprint(struct dataset *dataset, uint64_t *out, struct error *err) {
+    struct reader *reader = reader_create();
+    if (!reader)
+        return error_no_memory(err);
+    size_t count;
+    const struct column *columns = dataset_columns(dataset, &count);
+    int rc = 0;
+    *out = 0;
+    for (size_t i = 0; i < count && rc == 0; i++) {
+        uint64_t hash;
+        rc = hash_column(reader, &columns[i], dataset_samples(dataset), &hash, err);
+        *out += hash; /* A sum, since tools that rewrite JSON reorder its keys. */
+    }
+    rc = reader_finish(reader, rc, err);
+    reader_destroy(reader);
+    return rc;
+}

@@ -1,0 +1,39 @@
+/* The SIGBUS handler, which jumps out of guarded work and leaves any other bus error fatal. */
+#include "daemon/source/guard.h"
+
+#include <setjmp.h>
+#include <signal.h>
+
+static _Thread_local sigjmp_buf *volatile landing;
+static struct sigaction previous; /* Written at start, before any other thread reads a file. */
+
+static void guard_handle(int number, siginfo_t *info, void *context) {
+    (void)context;
+    if (landing && info->si_code > 0) /* From the kernel, not from kill. */
+        siglongjmp(*landing, 1);
+    (void)sigaction(number, &previous, NULL);
+    (void)raise(number);
+}
+
+int guard_install(struct error *err) {
+    /* With SA_NODEFER the jump has no signal mask to restore, which spares each run a system call. */
+    struct sigaction action = {.sa_sigaction = guard_handle, .sa_flags = SA_SIGINFO | SA_NODEFER}, old;
+    if (sigaction(SIGBUS, &action, &old) < 0)
+        return error_set(err, -errno, "cannot handle SIGBUS: %m; allow sigaction in the sandbox");
+    if (old.sa_sigaction != guard_handle)
+        previous = old;
+    return 0;
+}
+
+bool guard_run(void (*work)(void *argument), void *argument) {
+    sigjmp_buf here;
+    sigjmp_buf *outer = landing;
+    if (sigsetjmp(here, 0)) {
+        landing = outer;
+        return false;
+    }
+    landing = &here;
+    work(argument);
+    landing = outer;
+    return true;
+}

@@ -1,0 +1,21 @@
+/* Expands what users write for a path: a name, a glob or a brace range. */
+#pragma once
+
+#include <stddef.h>
+
+#include "common/error.h"
+
+#define PATHS_MAX 1000000U
+
+struct paths {
+    char **names;
+    size_t count, capacity;
+};
+
+/* Appends the absolute paths that `pattern` stands for, at least one. Whatever exists under the very name,
+ * be it only the first folders, is no pattern. A plain name is appended whether it exists or not. */
+int paths_expand(struct paths *paths, const char *directory, const char *pattern, struct error *err);
+void paths_clear(struct paths *paths);
+
+/* Like strcmp, but runs of digits compare as numbers. */
+int paths_compare_natural(const char *a, const char *b);

@@ -1,0 +1,258 @@
+/* Reads extents, undoes byte order and Fortran order, and remembers which files to check afterwards. */
+#include "daemon/source/reader.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "daemon/source/guard.h"
+
+#define MAX_SPANS 512U
+#define TOUCHED_BITS 13
+#define TOUCHED_SLOTS (1U << TOUCHED_BITS)
+#define MAX_TOUCHED (TOUCHED_SLOTS / 2)
+
+struct reader {
+    /* Stored with release by the owner and loaded with acquire by reader_reading. The owner clears it under
+     * the lock, so the file outlives any look at it. */
+    const struct file *_Atomic reading;
+    pthread_mutex_t reading_lock;
+
+    /* The rest is the owning thread's. */
+    struct span spans[MAX_SPANS]; /* Waiting for `gather`. */
+    size_t span_count;
+    gather_fn *gather;
+
+    const struct file *borrowed; /* A file with neither mapping nor descriptor, open for the moment. */
+    int borrowed_fd;
+
+    const struct file *touched[TOUCHED_SLOTS]; /* A hash set. */
+    uint16_t touched_slots[MAX_TOUCHED];
+    size_t touched_count;
+};
+
+struct reader *reader_create(void) {
+    struct reader *reader = calloc(1, sizeof(*reader));
+    if (reader)
+        reader->reading_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    return reader;
+}
+
+void reader_destroy(struct reader *reader) {
+    if (!reader)
+        return;
+    pthread_mutex_destroy(&reader->reading_lock);
+    free(reader);
+}
+
+void reader_reading(struct reader *reader, char *path, size_t path_bytes) {
+    pthread_mutex_lock(&reader->reading_lock);
+    const struct file *file = atomic_load_explicit(&reader->reading, memory_order_acquire);
+    (void)snprintf(path, path_bytes, "%s", file ? file->path : "");
+    pthread_mutex_unlock(&reader->reading_lock);
+}
+
+static void reader_announce(struct reader *reader, const struct file *file) {
+    atomic_store_explicit(&reader->reading, file, memory_order_release);
+}
+
+static int reader_guard(struct reader *reader, void (*work)(void *), void *argument, struct error *err) {
+    if (guard_run(work, argument))
+        return 0;
+    return file_read_failed(atomic_load_explicit(&reader->reading, memory_order_relaxed), -EIO, err);
+}
+
+static void spans_gather(void *argument) {
+    struct reader *reader = argument;
+    reader->gather(reader->spans, reader->span_count, &reader->reading);
+}
+
+static int reader_flush(struct reader *reader, struct error *err) {
+    int rc = reader->span_count ? reader_guard(reader, spans_gather, reader, err) : 0;
+    reader->span_count = 0;
+    return rc;
+}
+
+static int reader_verify(struct reader *reader, struct error *err) {
+    int rc = 0;
+    for (size_t i = 0; i < reader->touched_count; i++) {
+        const struct file **slot = &reader->touched[reader->touched_slots[i]];
+        reader_announce(reader, *slot);
+        if (rc == 0)
+            rc = file_verify(*slot, err);
+        *slot = NULL;
+    }
+    reader->touched_count = 0;
+    return rc;
+}
+
+/* Notes a file that is about to be read. */
+static int reader_touch(struct reader *reader, const struct file *file, struct error *err) {
+    if (reader->touched_count == MAX_TOUCHED) {
+        int rc = reader_flush(reader, err);
+        if (rc == 0)
+            rc = reader_verify(reader, err);
+        if (rc < 0)
+            return rc;
+    }
+    size_t slot = (uintptr_t)file * UINT64_C(0x9e3779b97f4a7c15) >> (64 - TOUCHED_BITS);
+    while (reader->touched[slot] && reader->touched[slot] != file)
+        slot = (slot + 1) % TOUCHED_SLOTS;
+    if (!reader->touched[slot]) {
+        reader->touched[slot] = file;
+        reader->touched_slots[reader->touched_count++] = (uint16_t)slot;
+    }
+    return 0;
+}
+
+static void reader_return_descriptor(struct reader *reader) {
+    if (reader->borrowed)
+        close(reader->borrowed_fd);
+    reader->borrowed = NULL;
+}
+
+static int reader_range(struct reader *reader, const struct file *file, uint64_t offset, uint64_t bytes,
+                        uint8_t *to, struct error *err) {
+    if (file->content->map || file->content->fd >= 0)
+        return file_read(file, offset, bytes, to, err);
+    if (reader->borrowed != file) {
+        reader_return_descriptor(reader);
+        reader->borrowed_fd = file_reopen(file, err);
+        if (reader->borrowed_fd < 0)
+            return reader->borrowed_fd;
+        reader->borrowed = file;
+    }
+    return file_pread(file, reader->borrowed_fd, offset, bytes, to, err);
+}
+
+/* memcpy, but without a call for the sizes that elements have. */
+static inline void element_copy(uint8_t *to, const uint8_t *from, uint64_t bytes) {
+    if (bytes == 1)
+        *to = *from;
+    else if (bytes == 4)
+        memcpy(to, from, 4);
+    else if (bytes == 8)
+        memcpy(to, from, 8);
+    else
+        memcpy(to, from, bytes);
+}
+
+struct fortran_read {
+    struct reader *reader;
+    const struct extent *extent;
+    struct error *err;
+    int rc;
+};
+
+/* Counts through the sample's indices in C order, and follows each step in the file. */
+static void fortran_gather(void *argument) {
+    struct fortran_read *job = argument;
+    const struct extent *extent = job->extent;
+    const struct array *array = extent->encoded;
+    const struct sample_type *type = &array->type;
+    const uint8_t *map = extent->file->content->map;
+    uint64_t item_bytes = dtype_bytes(type->dtype), start = extent->offset - array->offset;
+    uint64_t index[PROTO_MAX_DIMS], stride[PROTO_MAX_DIMS];
+    uint64_t offset = array->offset + start / type->bytes * item_bytes;
+    uint64_t element = start % type->bytes / item_bytes;
+    for (uint32_t dim = 0; dim < type->ndim; dim++)
+        stride[dim] = dim ? stride[dim - 1] * type->shape[dim - 1] : array->samples * item_bytes;
+    for (uint32_t dim = type->ndim; dim-- > 0; element /= type->shape[dim]) {
+        index[dim] = element % type->shape[dim];
+        offset += index[dim] * stride[dim];
+    }
+    for (uint64_t done = 0; done < extent->bytes && job->rc == 0; done += item_bytes) {
+        if (map)
+            element_copy(extent->to + done, map + offset, item_bytes);
+        else
+            job->rc =
+                reader_range(job->reader, extent->file, offset, item_bytes, extent->to + done, job->err);
+        for (uint32_t dim = type->ndim; dim-- > 0;) {
+            offset += stride[dim];
+            if (++index[dim] < type->shape[dim])
+                break;
+            offset -= index[dim] * stride[dim];
+            index[dim] = 0;
+        }
+    }
+}
+
+#define SWAP_EACH(bits, data, bytes)                                                                         \
+    for (uint64_t at = 0; at < (bytes); at += (bits) / 8) {                                                  \
+        uint##bits##_t word;                                                                                 \
+        memcpy(&word, (data) + at, sizeof(word));                                                            \
+        word = __builtin_bswap##bits(word);                                                                  \
+        memcpy((data) + at, &word, sizeof(word));                                                            \
+    }
+
+static void bytes_swap(uint8_t *data, uint64_t bytes, enum dtype dtype) {
+    uint32_t number_bytes = dtype_bytes(dtype) / (dtype_kind(dtype) == 'c' ? 2 : 1);
+    if (number_bytes == 2) {
+        SWAP_EACH(16, data, bytes)
+    } else if (number_bytes == 4) {
+        SWAP_EACH(32, data, bytes)
+    } else {
+        SWAP_EACH(64, data, bytes)
+    }
+    for (uint64_t at = 0; number_bytes == 16 && at < bytes; at += 16) {
+        uint8_t half[8];
+        memcpy(half, data + at, 8);
+        memcpy(data + at, data + at + 8, 8);
+        memcpy(data + at + 8, half, 8);
+    }
+}
+
+/* Everything that a gather cannot do. */
+static int reader_extent(struct reader *reader, const struct extent *extent, struct error *err) {
+    const struct array *encoded = extent->encoded;
+    int rc;
+    reader_announce(reader, extent->file);
+    if (encoded && encoded->fortran) {
+        struct fortran_read job = {.reader = reader, .extent = extent, .err = err};
+        rc = reader_guard(reader, fortran_gather, &job, err);
+        if (rc == 0)
+            rc = job.rc;
+    } else {
+        rc = reader_range(reader, extent->file, extent->offset, extent->bytes, extent->to, err);
+    }
+    if (rc == 0 && encoded && encoded->swapped)
+        bytes_swap(extent->to, extent->bytes, encoded->type.dtype);
+    return rc;
+}
+
+static inline int reader_add(struct reader *reader, const struct extent *extent, struct error *err) {
+    struct content *content = extent->file->content;
+    if (extent->bytes >= CONTENT_PREPARE_BYTES && !(extent->encoded && extent->encoded->fortran)) {
+        reader_announce(reader, extent->file);
+        content_prepare(content, extent->offset, extent->bytes);
+    }
+    if (!content->map || extent->encoded || !reader->gather)
+        return reader_extent(reader, extent, err);
+    reader->spans[reader->span_count++] =
+        (struct span){content->map + extent->offset, extent->to, extent->bytes, extent->file};
+    return reader->span_count == MAX_SPANS ? reader_flush(reader, err) : 0;
+}
+
+int reader_fill(struct reader *reader, const struct extent *extents, size_t count, gather_fn *gather,
+                struct error *err) {
+    int rc = 0;
+    reader->gather = gather;
+    reader->span_count = 0;
+    for (size_t i = 0; i < count && rc == 0; i++) {
+        if (i == 0 || extents[i].file != extents[i - 1].file)
+            rc = reader_touch(reader, extents[i].file, err);
+        if (rc == 0 && extents[i].bytes)
+            rc = reader_add(reader, &extents[i], err);
+    }
+    return rc < 0 ? rc : reader_flush(reader, err);
+}
+
+int reader_finish(struct reader *reader, int rc, struct error *err) {
+    reader_return_descriptor(reader);
+    int verdict = reader_verify(reader, err);
+    pthread_mutex_lock(&reader->reading_lock);
+    reader_announce(reader, NULL);
+    pthread_mutex_unlock(&reader->reading_lock);
+    return verdict < 0 ? verdict : rc;
+}

@@ -1,0 +1,43 @@
+/* The one place where ranges of files become bytes. A read engine plugs into reader_fill, which is given
+ * many ranges at once: today it copies from mappings, and calls pread for files that have none. */
+#pragma once
+
+#include "daemon/source/array.h"
+#include "daemon/source/file.h"
+
+/* Where a field of one sample lies, and where it is wanted. It may be cut between any two elements. */
+struct extent {
+    const struct file *file;
+    uint64_t offset, bytes;
+    /* NULL if the bytes are wanted as they lie, so that anything may copy them, a GPU included. Else the
+     * swapped or Fortran array that holds them, and `offset` counts as if that were in C order. */
+    const struct array *encoded;
+    uint8_t *to;
+};
+
+/* An extent of a mapping. */
+struct span {
+    const uint8_t *from;
+    uint8_t *to;
+    uint64_t bytes;
+    const struct file *file;
+};
+
+/* Copies spans under the SIGBUS guard, storing each one's file in `reading` before it touches it. */
+typedef void gather_fn(const struct span *spans, size_t count, const struct file *_Atomic *reading);
+
+/* One thread's state for reading. */
+struct reader;
+struct reader *reader_create(void);
+void reader_destroy(struct reader *reader); /* Takes NULL. */
+
+/* Writes each extent in C order and native byte order. Without `gather`, mappings are not treated apart. */
+int reader_fill(struct reader *reader, const struct extent *extents, size_t count, gather_fn *gather,
+                struct error *err);
+
+/* Must follow every run of fills, with their result, before the dataset closes. Checks each file that they
+ * read: a change gives -ESTALE, which also explains whatever else went wrong. Otherwise returns `rc`. */
+int reader_finish(struct reader *reader, int rc, struct error *err);
+
+/* Copies the path that is being read, or "". Any thread; never waits for I/O. */
+void reader_reading(struct reader *reader, char *path, size_t path_bytes);

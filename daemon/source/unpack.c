@@ -1,0 +1,152 @@
+/* Streams a compressed range through zlib, in steps, so that it can report progress and be cancelled. */
+#include "daemon/source/unpack.h"
+
+#include <sys/mman.h>
+#include <zlib.h>
+
+#include "common/text.h"
+#include "common/util.h"
+
+#define STEP_BYTES (4 * MIB)
+#define DEFLATE_MAX_RATIO 1032U
+
+struct inflater {
+    const struct packed *packed;
+    z_stream stream;
+    uint64_t read_bytes;
+    bool ended;
+    uint8_t input[32 * KIB];
+};
+
+static int unpack_damaged(const struct packed *packed, const char *how, struct error *err) {
+    return error_set(err, -EINVAL, "%s: the compressed data is %s; download or write it again",
+                     packed->file->path, how);
+}
+
+static int inflater_start(struct inflater *inflater, const struct packed *packed, struct error *err) {
+    *inflater = (struct inflater){.packed = packed};
+    int window = packed->gzip ? MAX_WBITS + 16 : -MAX_WBITS;
+    return inflateInit2(&inflater->stream, window) == Z_OK ? 0 : error_no_memory(err);
+}
+
+static int inflater_feed(struct inflater *inflater, struct error *err) {
+    const struct packed *packed = inflater->packed;
+    if (inflater->stream.avail_in)
+        return 0;
+    uint64_t offset = packed->offset + inflater->read_bytes;
+    uint64_t bytes = min_u64(packed->bytes - inflater->read_bytes, sizeof(inflater->input));
+    inflater->stream.next_in = inflater->input;
+    inflater->stream.avail_in = (uInt)bytes;
+    inflater->read_bytes += bytes;
+    return file_read(packed->file, offset, bytes, inflater->input, err);
+}
+
+/* bgzip and `cat` put several members in one file. Like gzip, ignore anything else that follows. */
+static int inflater_next_member(struct inflater *inflater, struct error *err) {
+    z_stream *stream = &inflater->stream;
+    int rc = inflater_feed(inflater, err);
+    inflater->ended = !inflater->packed->gzip || !stream->avail_in || *stream->next_in != 0x1f;
+    if (rc == 0 && !inflater->ended && inflateReset(stream) != Z_OK)
+        return unpack_damaged(inflater->packed, "damaged", err);
+    return rc;
+}
+
+/* Gives fewer than `*bytes`, at most STEP_BYTES, only at the end of the data. */
+static int inflater_read(struct inflater *inflater, uint8_t *out, size_t *bytes, struct error *err) {
+    z_stream *stream = &inflater->stream;
+    stream->next_out = out;
+    stream->avail_out = (uInt)*bytes;
+    int rc = 0;
+    while (rc == 0 && stream->avail_out && !inflater->ended) {
+        rc = inflater_feed(inflater, err);
+        int status = rc == 0 ? inflate(stream, Z_NO_FLUSH) : Z_OK;
+        if (status == Z_STREAM_END)
+            rc = inflater_next_member(inflater, err);
+        else if (status == Z_MEM_ERROR)
+            rc = error_no_memory(err);
+        else if (status != Z_OK)
+            rc = unpack_damaged(inflater->packed, status == Z_BUF_ERROR ? "truncated" : "damaged", err);
+    }
+    *bytes -= stream->avail_out;
+    return rc;
+}
+
+int unpack_head(const struct packed *packed, uint8_t *out, size_t *bytes, struct error *err) {
+    struct inflater inflater;
+    int rc = inflater_start(&inflater, packed, err);
+    if (rc < 0)
+        return rc;
+    rc = inflater_read(&inflater, out, bytes, err);
+    inflateEnd(&inflater.stream);
+    return rc;
+}
+
+static int inflater_read_all(struct inflater *inflater, uint8_t *out, uint64_t bytes,
+                             const struct open_context *context, struct error *err) {
+    for (uint64_t done = 0; done < bytes;) {
+        size_t step_bytes = min_u64(bytes - done, STEP_BYTES);
+        int rc = open_context_step(context, "unpacking", done, bytes, err);
+        if (rc == 0)
+            rc = inflater_read(inflater, out + done, &step_bytes, err);
+        if (rc < 0)
+            return rc;
+        if (step_bytes == 0)
+            return unpack_damaged(inflater->packed, "truncated", err);
+        done += step_bytes;
+    }
+    /* Reading on to the end is also what checks the checksum. */
+    uint8_t extra;
+    size_t extra_bytes = 1;
+    int rc = inflater_read(inflater, &extra, &extra_bytes, err);
+    if (rc == 0 && extra_bytes)
+        return unpack_damaged(inflater->packed, "longer than its header says", err);
+    return rc;
+}
+
+static int unpack_load(struct content *content, const struct packed *packed, uint64_t bytes,
+                       const struct open_context *context, struct error *err) {
+    uint8_t *map = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (map == MAP_FAILED)
+        return error_set(err, -ENOMEM, "%s: no memory for its %s; unpack it on disk and name the result",
+                         packed->file->path, text_size(bytes).text);
+    struct inflater inflater;
+    int rc = inflater_start(&inflater, packed, err);
+    if (rc == 0) {
+        rc = inflater_read_all(&inflater, map, bytes, context, err);
+        inflateEnd(&inflater.stream);
+    }
+    if (rc < 0) {
+        munmap(map, bytes);
+        return rc;
+    }
+    content->map = map;
+    content->bytes = bytes;
+    content->loaded = true;
+    return 0;
+}
+
+int unpack_file(const struct packed *packed, uint64_t bytes, const struct open_context *context,
+                struct file **out, struct error *err) {
+    if (bytes > UNPACK_MAX_BYTES)
+        return error_set(err, -EFBIG,
+                         "%s: unpacks to %s, and the limit is %s; unpack it on disk and name the result",
+                         packed->file->path, text_size(bytes).text, text_size(UNPACK_MAX_BYTES).text);
+    if (bytes / DEFLATE_MAX_RATIO >= packed->bytes)
+        return unpack_damaged(packed, "truncated", err);
+    struct file *file = NULL;
+    int rc = file_open_unpacked(packed->file, packed->offset + packed->bytes, &file, err);
+    if (rc < 0)
+        return rc;
+    struct content *content = file->content;
+    pthread_mutex_lock(&content->load_lock);
+    if (!content->loaded)
+        rc = unpack_load(content, packed, bytes, context, err);
+    else if (content->bytes != bytes)
+        rc = unpack_damaged(packed, "not of the size that its header says", err);
+    pthread_mutex_unlock(&content->load_lock);
+    if (rc < 0)
+        file_close(file);
+    else
+        *out = file;
+    return rc;
+}
