@@ -196,8 +196,8 @@ static int parse_devices(struct spec *spec, const struct proto_gpus *gpus, struc
 static int check_division(const struct spec *spec, const char *key, uint64_t rows, uint32_t ranks,
                           struct error *err) {
     uint64_t parts = (uint64_t)ranks * spec->slice_count;
-    assert(parts > 0);
-    if (rows % parts == 0)
+    uint64_t fitting = round_up(rows, parts);
+    if (fitting == rows)
         return 0;
     char among[64];
     if (ranks > 1 && spec->slice_count > 1)
@@ -207,7 +207,7 @@ static int check_division(const struct spec *spec, const char *key, uint64_t row
     return error_set(err, -EINVAL,
                      "%s: %" PRIu64 " does not divide evenly among %s; give a multiple of %" PRIu64
                      ", such as %" PRIu64,
-                     key, rows, among, parts, round_up(rows, parts));
+                     key, rows, among, parts, fitting);
 }
 
 static int parse_batch(struct spec *spec, struct error *err) {
