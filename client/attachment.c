@@ -74,8 +74,9 @@ static int shards_create(struct attachment *attachment, const struct offer *offe
         struct attachment_shard *shard = &attachment->shards[i];
         shard->place = offer->shards[i];
         const struct proto_memory *memory = &offer->memories[shard->place.memory];
-        if (memory->kind == PROTO_MEMORY_CUDA) {
-            shard->gpu = &attachment->memories[shard->place.memory].gpu;
+        const struct gpu_memory *gpu = &attachment->memories[shard->place.memory].gpu;
+        if (gpu->driver) {
+            shard->gpu = gpu;
             rc = events_create(shard, slot_count, memory->gpu, err);
         }
         for (uint32_t slot = 0; slot < slot_count; slot++)

@@ -8,7 +8,7 @@
 /* Sets of slots and of shards have one bit for each. */
 #define BIT(index) (UINT64_C(1) << (index))
 #define FOR_EACH_BIT(index, set)                                                                             \
-    for (uint64_t index##_left = (set), index; index##_left && (index = __builtin_ctzll(index##_left), 1);   \
+    for (uint64_t index##_left = (set), index; index##_left && ((index) = __builtin_ctzll(index##_left), 1); \
          index##_left &= index##_left - 1)
 
 struct attachment_memory {

@@ -74,17 +74,20 @@ static int embedded_connect_as(const char *program, uint64_t hash, struct waiter
     struct socket_name name;
     size_t length = embedded_prefix(&name);
     (void)snprintf(name.text + length, sizeof name.text - length, "%016" PRIx64, hash);
+    struct error complaint;
+    error_write(&complaint, -EIO, "%s does not stay up; run it with --socket to see why", program);
     for (unsigned attempt = 0; attempt < EMBEDDED_ATTEMPTS; attempt++) {
         int rc = exchange_connect(name.text, EXCHANGE_USER, waiter, out, err);
         if (rc != -ECONNREFUSED && rc != -ECONNRESET)
             return rc;
         rc = waiter_sleep(waiter, attempt * EMBEDDED_PAUSE_NS, err);
-        if (rc == 0)
-            rc = program_start(program, name.text, waiter, err);
         if (rc < 0)
             return rc;
+        if (program_start(program, name.text, waiter, &complaint) < 0)
+            break;
     }
-    return error_set(err, -EIO, "%s does not stay up; run it with --socket to see why", program);
+    *err = complaint;
+    return err->code;
 }
 
 static int embedded_connect(struct waiter *waiter, struct connection *out, struct error *err) {

@@ -126,6 +126,7 @@ int loaderd_open(const char *spec_json, const loaderd_options *options, loaderd_
     struct error err;
     if (stream_start(made, spec_json, options, &err) < 0) {
         loaderd_close(made);
+        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): close dropped the only reference. */
         return last_error_keep(&err);
     }
     *stream = made;

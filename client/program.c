@@ -156,5 +156,8 @@ int program_start(const char *path, const char *socket, struct waiter *waiter, s
     if (rc == -ETIMEDOUT)
         return error_set(err, rc, "%s did not start in %d s; run it with --socket to see why", path,
                          START_TIMEOUT_S);
-    return rc == 0 && starter.status ? starter_failed(&starter, path, err) : rc;
+    if (rc < 0 || (!starter.status && !starter.output_bytes))
+        return rc;
+    rc = starter_failed(&starter, path, err);
+    return starter.status ? rc : 0;
 }
