@@ -1,0 +1,184 @@
+/* Transfers and pinning. Tests that do not steer the simulator also run on a real driver. */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "daemon/device/gpu.h"
+#include "daemon/order/random.h"
+#include "tests/unit/device_fixture.h"
+
+#define SEED 11
+#define RING_BYTES (8 * MIB)
+
+static struct device *device;
+static struct device_ring *ring;
+static struct host_memory source;
+static struct error err;
+
+static void rig_create(bool pinned) {
+    device = device_first();
+    ring = ring_of(device, RING_BYTES);
+    source = memory_random(RING_BYTES, SEED);
+    if (pinned)
+        OK(device_pin(device, source.base, source.bytes, &err));
+}
+
+static void rig_destroy(bool pinned) {
+    device_ring_destroy(ring);
+    if (pinned)
+        device_unpin(device, source.base, source.bytes);
+    host_memory_destroy(&source);
+    device_release(device);
+    devices_shutdown();
+    if (sim_hooks())
+        cr_expect_eq(sim_usage().objects, 0);
+}
+
+TestSuite(device_copies, .timeout = 120);
+
+/* Fills the ring with rows of random size from random places, in transfers of 1 to 1,024 rows. */
+static void gather_check(bool pinned) {
+    static struct copy copies[8192];
+    static struct job jobs[ARRAY_COUNT(copies)];
+    static uint8_t expected[RING_BYTES];
+    rig_create(pinned);
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < ARRAY_COUNT(copies); i++) {
+        copies[i] = (struct copy){source.base + random_at(SEED + 1, i) % (RING_BYTES - KIB), bytes,
+                                  1 + random_at(SEED + 2, i) % KIB};
+        memcpy(expected + bytes, copies[i].from, copies[i].bytes);
+        bytes += copies[i].bytes;
+    }
+    size_t job_count = 0;
+    for (size_t first = 0; first < ARRAY_COUNT(copies); job_count++) {
+        size_t count = min_u64(1U << random_at(SEED + 3, job_count) % 11, ARRAY_COUNT(copies) - first);
+        job_submit(&jobs[job_count], ring, &copies[first], count);
+        first += count;
+    }
+    for (size_t i = 0; i < job_count; i++)
+        cr_assert_eq(job_await(&jobs[i]), 0, "seed %d, transfer %zu", SEED, i);
+    export_expect(device_ring_export(ring), 0, expected, bytes);
+    struct device_status status;
+    cr_assert_eq(devices_status(&status, 1), 1);
+    cr_expect_eq(status.copied_bytes, bytes);
+    cr_expect_gt(status.busy_ns, 0);
+    rig_destroy(pinned);
+}
+
+Test(device_copies, gathers_from_pinned_memory) {
+    gather_check(true);
+    if (sim_hooks() && CUDA_VERSION >= 12080)
+        cr_expect_gt(sim_hooks()->calls("cuMemcpyBatchAsync"), 0);
+}
+
+Test(device_copies, gathers_from_pageable_memory) {
+    gather_check(false);
+}
+
+Test(device_copies, old_driver_copies_one_by_one) {
+    setenv("LOADERD_SIM_VERSION", "12020", 1);
+    simulator();
+    gather_check(true);
+    cr_expect_eq(simulator()->calls("cuMemcpyHtoDAsync"), 8192);
+}
+
+Test(device_copies, read_only_range_is_pinned_and_copied_across_pieces) {
+    rig_create(false);
+    const size_t space_bytes = PIN_PIECE_BYTES + 2 * MIB;
+    uint8_t *space = mmap(NULL, space_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    cr_assert_neq(space, MAP_FAILED);
+    uint8_t *start = space + (round_up((uintptr_t)space + MIB, PIN_PIECE_BYTES) - MIB - (uintptr_t)space);
+    struct host_memory file;
+    OK(host_memory_create(&file, 2 * MIB, true, &err));
+    memcpy(file.base, source.base, file.bytes);
+    cr_assert_eq(mmap(start, file.bytes, PROT_READ, MAP_SHARED | MAP_FIXED, file.fd, 0), start);
+    if (sim_hooks()) {
+        cr_expect_eq(device_pin(device, start, file.bytes, &err), -EINVAL);
+        simulator()->fail("cuMemHostRegister", 2, CUDA_ERROR_OUT_OF_MEMORY);
+        cr_expect_eq(device_pin_read_only(device, start, file.bytes, &err), -ENOMEM);
+        cr_expect_eq(sim_usage().pinned_bytes, 0);
+    }
+    int rc = device_pin_read_only(device, start, file.bytes, &err);
+    cr_assert(rc == 0 || (rc == -ENOTSUP && !sim_hooks()), "%s", err.text);
+    struct job job;
+    job_submit_one(&job, ring, (struct copy){start + 3, 0, file.bytes - 3});
+    cr_expect_eq(job_await(&job), 0);
+    export_expect(device_ring_export(ring), 0, source.base + 3, file.bytes - 3);
+    if (rc == 0)
+        device_unpin(device, start, file.bytes);
+    munmap(space, space_bytes);
+    host_memory_destroy(&file);
+    rig_destroy(false);
+}
+
+Test(device_copies, files_are_not_pinned_by_an_old_driver) {
+    setenv("LOADERD_SIM_VERSION", "12060", 1);
+    simulator();
+    rig_create(false);
+    cr_expect_eq(device_pin_read_only(device, source.base, source.bytes, &err), -ENOTSUP);
+    cr_expect_not_null(strstr(err.text, "570"));
+    cr_expect_eq(device_pin(device, NULL, 0, &err), 0);
+    rig_destroy(false);
+}
+
+Test(device_copies, backlog_shares_events_and_nothing_is_done_early) {
+    static struct job jobs[4096];
+    const struct sim_hooks *sim = simulator();
+    rig_create(true);
+    sim->pause(true);
+    for (size_t i = 0; i < ARRAY_COUNT(jobs); i++)
+        job_submit_one(&jobs[i], ring, (struct copy){source.base + i * KIB, i * KIB, KIB});
+    AWAIT(sim->calls("cuEventRecord") >= 64 && sim->calls("cuEventSynchronize") > 0);
+    cr_expect_eq(sem_trywait(&jobs[0].done), -1);
+    sim->pause(false);
+    for (size_t i = 0; i < ARRAY_COUNT(jobs); i++)
+        cr_assert_eq(job_await(&jobs[i]), 0);
+    cr_expect_lt(sim->calls("cuEventRecord"), ARRAY_COUNT(jobs) / 16);
+    export_expect(device_ring_export(ring), 0, source.base, ARRAY_COUNT(jobs) * KIB);
+    rig_destroy(true);
+}
+
+Test(device_copies, refused_copy_fails_only_its_transfer) {
+    struct job jobs[20];
+    rig_create(true);
+    simulator()->fail("cuMemcpyHtoDAsync", 8, CUDA_ERROR_UNKNOWN);
+    for (size_t i = 0; i < ARRAY_COUNT(jobs); i++)
+        job_submit_one(&jobs[i], ring, (struct copy){source.base, i * KIB, KIB});
+    for (size_t i = 0; i < ARRAY_COUNT(jobs); i++)
+        cr_expect_eq(job_await(&jobs[i]), i == 7 ? -EIO : 0, "transfer %zu", i);
+    rig_destroy(true);
+}
+
+Test(device_copies, failed_event_waits_for_the_copy) {
+    const char *const calls[] = {"cuEventRecord", "cuEventSynchronize"};
+    const struct sim_hooks *sim = simulator();
+    rig_create(true);
+    for (size_t i = 0; i < ARRAY_COUNT(calls); i++) {
+        struct job job;
+        sim->pause(true);
+        sim->fail(calls[i], 1, CUDA_ERROR_UNKNOWN);
+        job_submit_one(&job, ring, (struct copy){source.base, 0, KIB});
+        AWAIT(sim->calls("cuStreamSynchronize") > i);
+        cr_expect_eq(sem_trywait(&job.done), -1);
+        sim->pause(false);
+        cr_expect_eq(job_await(&job), -EIO);
+    }
+    rig_destroy(true);
+}
+
+Test(device_copies, sticky_error_is_fatal_to_every_transfer) {
+    struct job jobs[10];
+    simulator()->pause(true);
+    rig_create(true);
+    simulator()->fail("cuMemcpyHtoDAsync", 5, CUDA_ERROR_ILLEGAL_ADDRESS);
+    for (size_t i = 0; i < ARRAY_COUNT(jobs); i++)
+        job_submit_one(&jobs[i], ring, (struct copy){source.base, 0, KIB});
+    for (size_t i = 0; i < ARRAY_COUNT(jobs); i++)
+        cr_expect_eq(job_await(&jobs[i]), DEVICE_FATAL);
+    cr_expect_eq(device_pin(device, jobs, sizeof(jobs), &err), DEVICE_FATAL);
+    device_ring_destroy(ring);
+    device_unpin(device, source.base, source.bytes);
+    host_memory_destroy(&source);
+    device_release(device);
+    devices_shutdown();
+}
