@@ -48,7 +48,7 @@ static int link_open(struct link *link, int ordinal, struct error *err) {
         rc = gpu_check(gpu, gpu->driver->cuMemHostAlloc(&host, LINK_COPY_BYTES, 0), "pin 64 MiB", err);
     if (rc < 0)
         return rc;
-    link->host = memset(host, 1, LINK_COPY_BYTES);
+    link->host = host;
     rc = gpu_check(gpu, gpu->driver->cuMemAlloc(&device, LINK_COPY_BYTES), "allocate 64 MiB", err);
     if (rc == 0)
         link->device = device;

@@ -87,6 +87,14 @@ static int array_start(struct dump *dump, uint32_t array, struct error *err) {
     return npy_start(&dump->arrays[array], field, err);
 }
 
+static int state_start(struct dump *dump, struct error *err) {
+    /* The user chose this name, so a link is followed, not replaced. */
+    char target[PATH_MAX];
+    const char *path = realpath(dump->state_path, target) ? target : dump->state_path;
+    int rc = dump_path_check(path, &dump->spec, err);
+    return rc < 0 ? rc : output_open(&dump->state, path, err);
+}
+
 static int dump_start(struct dump *dump, struct error *err) {
     const loaderd_stream_info *info = dump->feed.info;
     uint64_t row_bytes = 1;
@@ -106,11 +114,7 @@ static int dump_start(struct dump *dump, struct error *err) {
         rc = output_folder(dump->folder, err);
     for (uint32_t array = 0; rc == 0 && array < dump->array_count; array++)
         rc = array_start(dump, array, err);
-    if (rc == 0 && dump->state_path)
-        rc = dump_path_check(dump->state_path, &dump->spec, err);
-    if (rc == 0 && dump->state_path)
-        rc = output_open(&dump->state, dump->state_path, err);
-    return rc;
+    return rc == 0 && dump->state_path ? state_start(dump, err) : rc;
 }
 
 static int valid_rows_write(struct output *output, const loaderd_shard *shard, const uint8_t *data,

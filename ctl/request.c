@@ -59,6 +59,7 @@ struct survey {
     json_t *daemons;
     struct error *err;
     int rc;
+    bool incomplete;
 };
 
 static void survey_visit(void *user, const char *socket) {
@@ -66,13 +67,15 @@ static void survey_visit(void *user, const char *socket) {
     struct error err;
     int rc = status_append(survey->daemons, socket, &err);
     bool gone = rc == -ENOENT || rc == -ECONNREFUSED || rc == -ECONNRESET || rc == -EPIPE;
-    if (rc == -ENOMEM)
+    if (rc == -ENOMEM) {
         survey->rc = error_no_memory(survey->err);
-    else if (rc < 0 && !gone)
+    } else if (rc < 0 && !gone) {
         report_note("%s", err.text); /* One sick daemon must not hide the others. */
+        survey->incomplete = true;
+    }
 }
 
-int request_statuses(const struct arguments *arguments, json_t **daemons, struct error *err) {
+int request_statuses(const struct arguments *arguments, json_t **daemons, bool *complete, struct error *err) {
     struct survey survey = {.daemons = json_array(), .err = err};
     if (!survey.daemons)
         return error_no_memory(err);
@@ -83,6 +86,8 @@ int request_statuses(const struct arguments *arguments, json_t **daemons, struct
         survey.rc = status_append(survey.daemons, socket, err);
     else
         connection_list(survey_visit, &survey);
+    if (complete)
+        *complete = !survey.incomplete;
     if (survey.rc < 0)
         json_decref(survey.daemons);
     else

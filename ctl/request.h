@@ -15,5 +15,6 @@ int request_promptly(struct connection *connection, const char *socket, json_t *
                      struct error *err);
 
 /* A new array with the status of the daemon that --socket or $LOADERD_SOCKET names, or else of each of the
- * user's. Starts none. Each one's "socket" is the address by which it was reached. */
-int request_statuses(const struct arguments *arguments, json_t **daemons, struct error *err);
+ * user's. Starts none. Each one's "socket" is the address by which it was reached. A daemon that is
+ * there but does not answer is noted and left out, and then `*complete`, which may be NULL, is false. */
+int request_statuses(const struct arguments *arguments, json_t **daemons, bool *complete, struct error *err);

@@ -73,7 +73,7 @@ static void daemon_print(const json_t *daemon) {
 
 static int status_run(const struct arguments *arguments, struct error *err) {
     json_t *daemons = NULL;
-    int rc = request_statuses(arguments, &daemons, err);
+    int rc = request_statuses(arguments, &daemons, NULL, err);
     if (rc < 0)
         return rc;
     if (arguments_text(arguments, "json")) {

@@ -68,7 +68,10 @@ static int stop_run(const struct arguments *arguments, struct error *err) {
         return error_set(err, USAGE_ERROR, "STREAM is empty; give an id or a name");
     json_t *daemons = NULL;
     const char *socket = NULL;
-    int rc = request_statuses(arguments, &daemons, err);
+    bool complete = false;
+    int rc = request_statuses(arguments, &daemons, &complete, err);
+    if (rc == 0 && !complete)
+        rc = error_set(err, -EINVAL, "a daemon that did not answer could be meant; choose one with --socket");
     if (rc == 0)
         rc = target_find(daemons, stream, &socket, err);
     if (rc == 0)

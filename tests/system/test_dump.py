@@ -1,7 +1,9 @@
 """dump's files are whole or absent, and stay in their folder."""
 
+import contextlib
 import os
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -92,3 +94,31 @@ def test_dump_never_replaces_its_own_data(ctl, tmp_path, array, source):
     assert "would replace" in ctl.fails("dump", spec, "--out", ".")
     assert os.listdir(tmp_path) == ["x.npy"]
     assert_same(np.load(tmp_path / "x.npy"), array)
+
+
+def test_a_link_is_followed_for_the_state_but_not_out_of_the_folder(ctl, tmp_path):
+    (tmp_path / "out").mkdir()
+    for link, target in [("out/data.npy", "outside"), ("latest", "state.json")]:
+        (tmp_path / target).write_text("old")
+        (tmp_path / link).symlink_to(tmp_path / target)
+    ctl.run("dump", SPEC, "--out", "out", "--save-state", "latest")
+    assert (tmp_path / "outside").read_text() == "old"
+    assert "fingerprint" in (tmp_path / "state.json").read_text()
+
+
+def test_replicas_that_differ_fail_the_dump(ctl, daemon, tmp_path):
+    spec = SPEC | {"subset": [0, 1], "devices": [["cpu", "cuda:0"]]}
+    with ctl.start("dump", spec, "--out", "out", "--epochs", 10**9) as process:
+
+        def spoil_gpu_memory():
+            for path in Path(f"/proc/{daemon.pid}/fd").iterdir():
+                with contextlib.suppress(FileNotFoundError):
+                    if "simulated-gpu" in os.readlink(path):
+                        with path.open("r+b") as memory:
+                            memory.write(bytes(path.stat().st_size))
+            return process.poll() is not None
+
+        wait_for(spoil_gpu_memory, "dump to notice")
+        assert process.returncode == 1
+        assert "replicas but differ" in process.stderr.read()
+    assert os.listdir(tmp_path / "out") == []

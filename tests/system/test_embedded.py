@@ -4,10 +4,11 @@ import contextlib
 import json
 import os
 import select
+import shutil
 
 import numpy as np
 import pytest
-from harness import DEADLINE_S, Ctl, assert_same, wait_for
+from harness import BUILD, DEADLINE_S, Ctl, assert_same, wait_for
 
 
 @pytest.fixture
@@ -54,3 +55,16 @@ def test_stop_finds_the_only_daemon_and_a_new_one_starts_at_once(ctl):
     ctl.run("stop")
     assert ctl.json("status") == {"daemons": []}
     assert_same(ctl.dump("x.npy")["data"], np.arange(64))
+
+
+def test_stop_does_not_choose_between_two_daemons(ctl, tmp_path):
+    spec = {"data": "x.npy", "batch_size": 2}
+    with ctl.consumer(spec, "one") as one:
+        ctl.env["LOADERD_DAEMON"] = shutil.copy(BUILD / "loaderd", tmp_path)  # Counts as another build.
+        with ctl.consumer(spec, "other") as other:
+            sockets = [daemon["socket"] for daemon in ctl.json("status")["daemons"]]
+            message = ctl.fails("stop")
+            assert [socket in message for socket in sockets] == [True, True]
+            ctl.run("stop", "other")
+            assert other.wait(DEADLINE_S) == 1
+        assert one.poll() is None

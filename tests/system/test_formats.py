@@ -110,6 +110,7 @@ def test_subset(ctl, subset, shuffle):
     assert_same(got["data"], array[order])
 
 
+@pytest.mark.filterwarnings("ignore:.*Python 2")
 def test_public_npy_files(ctl, corpus):
     paths = sorted(corpus.glob("npy/**/*.npy"))
     assert paths
