@@ -26,8 +26,6 @@ fi
 unset LOADERD_SOCKET
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
-simulator=(env -u CUDA_VISIBLE_DEVICES -u LOADERD_TEST_GPU
-    "LD_LIBRARY_PATH=$LOADERD_BUILD/driver${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}")
 if $gpu; then
     if ! nvidia-smi --list-gpus 2>/dev/null | grep '^GPU '; then
         echo "nvidia-smi finds no GPU. 'make test' runs the same tests on the simulated driver." >&2
@@ -35,10 +33,14 @@ if $gpu; then
     fi
     driver=(env LOADERD_TEST_GPU=1)
     jobs=${TEST_JOBS:-4}
+    # The other unit and Python tests use no GPU, or need the simulator's controls.
+    unit_filter=(--filter 'device_copies/*')
     pytest_marks=gpu
 else
-    driver=("${simulator[@]}")
+    driver=(env -u CUDA_VISIBLE_DEVICES -u LOADERD_TEST_GPU
+        "LD_LIBRARY_PATH=$LOADERD_BUILD/driver${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}")
     jobs=${TEST_JOBS:-2}
+    unit_filter=()
     pytest_marks=
 fi
 
@@ -53,7 +55,7 @@ sanitizers=("ASAN_OPTIONS=$logging:handle_abort=1:${ASAN_OPTIONS:-}"
 
 run_suite() {
     case $1 in
-    unit) "${simulator[@]}" "$LOADERD_BUILD/tests/unit" --jobs "$jobs" ;;
+    unit) "${driver[@]}" "$LOADERD_BUILD/tests/unit" --jobs "$jobs" "${unit_filter[@]}" ;;
     system) "${driver[@]}" "$LOADERD_BUILD/tests/system" --jobs "$jobs" ;;
     python) "${driver[@]}" "$python" -m pytest -m "$pytest_marks" ;;
     example)
