@@ -53,6 +53,7 @@ json_t *report_stream(const struct supply *supply, const struct proto_gpus *gpus
     const struct rings *rings = &supply->rings;
     struct pipeline_status status;
     pipeline_status(pipeline, &status);
+    uint64_t bytes = status.rows * supply->layout.row_bytes;
     // clang-format off
     return json_pack("{ss si si sI sI so si si sI sI sI sI sf sf sf so so ss*}",
         "state", status.failure.code ? "failed" : "running",
@@ -66,7 +67,7 @@ json_t *report_stream(const struct supply *supply, const struct proto_gpus *gpus
         "host_bytes", (json_int_t)rings->reserved_bytes,
         "batches", (json_int_t)status.batches,
         "rows", (json_int_t)status.rows,
-        "bytes", (json_int_t)(status.rows * supply->layout.row_bytes),
+        "bytes", (json_int_t)bytes,
         "rows_per_s", status.rows_per_s,
         "bytes_per_s", status.rows_per_s * (double)supply->layout.row_bytes,
         "wait_s", wait_s(rings),
