@@ -68,6 +68,7 @@ static int inflater_read(struct inflater *inflater, uint8_t *out, size_t *bytes,
             rc = unpack_damaged(inflater->packed, status == Z_BUF_ERROR ? "truncated" : "damaged", err);
     }
     *bytes -= stream->avail_out;
+    stream->next_out = NULL;
     return rc;
 }
 
