@@ -7,6 +7,7 @@
 #include "daemon/device/copier.h"
 #include "daemon/log.h"
 
+/* NOLINTNEXTLINE(misc-redundant-expression) */
 static_assert(DEVICE_FATAL == DRIVER_FATAL, "the driver's sticky errors are passed up as they are");
 
 int gpu_error(const struct gpu *gpu, CUresult result, const char *action, struct error *err) {

@@ -93,7 +93,7 @@ int current_gpu(void);
 int gpu_of_device(CUdevice device); /* NO_GPU if there is no such device. */
 
 /* memory.c. Returns the host's alias of device memory, and its mapping. */
-uint8_t *device_resolve(CUdeviceptr address, size_t bytes, bool writing, struct object **mapping);
+uint8_t *device_resolve(CUdeviceptr address, size_t bytes, bool writing, struct object **out);
 
 /* pinned.c. `range` becomes NULL for pageable memory. */
 CUresult pinned_resolve(const void *address, size_t bytes, struct object **range);
