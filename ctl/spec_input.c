@@ -136,9 +136,19 @@ static int directory_find(const char *spec_path, char **out, struct error *err) 
     return *out ? 0 : file_unreadable(directory, err);
 }
 
-static bool value_is_spec(const json_t *value) {
-    return json_object_get(value, "data") || json_object_get(value, "batch_size") ||
-           json_object_get(value, "global_batch_size");
+/* A number or a truth value cannot be a field's source, so it gives away a spec whose "data" is misspelt. */
+static bool value_is_spec(json_t *value) {
+    if (json_object_get(value, "data"))
+        return true;
+    if (json_object_get(value, "path") || json_object_get(value, "mix"))
+        return false;
+    const char *key;
+    const json_t *member;
+    json_object_foreach (value, key, member) {
+        if (json_is_number(member) || json_is_boolean(member))
+            return true;
+    }
+    return false;
 }
 
 int spec_input_read(const struct arguments *arguments, struct spec_input *spec, struct error *err) {

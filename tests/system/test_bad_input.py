@@ -84,6 +84,10 @@ def test_bad_spec(ctl, change, words):
     check_message(ctl.dump_fails(GOOD | change), *words)
 
 
+def test_a_spec_without_data_is_not_taken_for_a_source(ctl):
+    check_message(ctl.fails("inspect", {"dta": "x.npy", "shuffle": True}), '"dta"', '"data"')
+
+
 def test_a_machine_without_gpus_is_no_fallback(ctl):
     ctl.env["CUDA_VISIBLE_DEVICES"] = ""
     check_message(ctl.dump_fails(GOOD, "--device", "cuda:0"), "cuda:0", "no GPU")

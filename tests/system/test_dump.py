@@ -1,6 +1,8 @@
 """dump's files are whole or absent, and stay in their folder."""
 
 import contextlib
+import itertools
+import json
 import os
 import signal
 from pathlib import Path
@@ -122,3 +124,24 @@ def test_replicas_that_differ_fail_the_dump(ctl, daemon, tmp_path):
         assert process.returncode == 1
         assert "replicas but differ" in process.stderr.read()
     assert os.listdir(tmp_path / "out") == []
+
+
+def test_each_failing_driver_call_gives_an_error_or_the_right_rows(ctl, tmp_path, array):
+    spec = SPEC | {"subset": [0, 4], "devices": ["cuda:0"], "prefetch": 1}
+    failures = 0
+    for nth in itertools.count(1):
+        machine, out = tmp_path / f"machine{nth}", tmp_path / f"out{nth}"
+        machine.mkdir()
+        ctl.env |= {"LOADERD_SIM_FAIL": f"*:{nth}", "LOADERD_SIM_DIR": str(machine), "LOADERD_SIM_GPUS": "1"}
+        with ctl.start("dump", spec, "--out", out) as process:
+            message = process.communicate(timeout=DEADLINE_S)[1]
+        if process.returncode == 0:
+            assert_same(load_dump(out)["data"], array[:4])
+        else:
+            assert (process.returncode, len(message.splitlines())) == (1, 1), message
+            assert not list(out.glob("*"))
+            failures += 1
+        reports = [json.loads(path.read_text()) for path in machine.glob("*.state")]
+        if process.returncode == 0 and not any(report["faults_fired"] for report in reports):
+            break
+    assert failures > 10
