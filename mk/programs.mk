@@ -27,7 +27,7 @@ step = $(if $(filter 1,$(V)),,@printf '  %-4s %s\n' $1 $@;) mkdir -p $(@D);
 link = $(call step,LD) $(CC) $(ALL_LDFLAGS) -o $@ $(filter %.o %.a,$^) $1 $(LIBC_LIBS)
 
 # Builds targets on every core, in a make of its own, which sees the libraries that were just installed.
-parallel_make = $(MAKE) $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
+parallel_make = $(MAKE) $(if $(filter 1,$(V)),,--silent) $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 
 SONAME := libloaderd.so.$(SOVERSION)
 PROGRAMS := $(BUILD)/loaderd $(BUILD)/loaderctl
