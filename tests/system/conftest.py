@@ -11,10 +11,6 @@ pytest.register_assert_rewrite("harness")
 from harness import Ctl, Daemon, gpu  # noqa: E402
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: also runs on a real GPU, with LOADERD_TEST_GPU=1")
-
-
 @pytest.fixture(scope="module")
 def daemon():
     """One daemon for a test file. It must outlive every test there, and then exit cleanly."""
