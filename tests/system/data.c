@@ -23,20 +23,25 @@ static struct pattern pattern_of(const char *name, bool is_bool, int64_t sample)
     return (struct pattern){.key = key, .mask = is_bool ? UINT64_C(0x0101010101010101) : UINT64_MAX};
 }
 
-UNCHECKED static void row_fill(struct pattern pattern, uint64_t *words, uint64_t row_bytes) {
-    uint64_t count = div_up(row_bytes, sizeof *words);
-    for (uint64_t i = 0; i < count; i++) {
-        uint64_t word = (pattern.key + i) * UINT64_C(0xbf58476d1ce4e5b9);
-        words[i] = (word ^ word >> 31) & pattern.mask;
-    }
+UNCHECKED static uint64_t pattern_word(struct pattern pattern, uint64_t number) {
+    uint64_t word = (pattern.key + number) * UINT64_C(0xbf58476d1ce4e5b9);
+    return (word ^ word >> 31) & pattern.mask;
 }
 
-/* The caller frees it. */
-static void *row_make(struct pattern pattern, uint64_t row_bytes) {
-    uint64_t *words = malloc(row_bytes + sizeof *words);
-    REQUIRE(words);
-    row_fill(pattern, words, row_bytes);
-    return words;
+UNCHECKED static void row_fill(struct pattern pattern, uint64_t *words, uint64_t count) {
+    for (uint64_t i = 0; i < count; i++)
+        words[i] = pattern_word(pattern, i);
+}
+
+typedef uint64_t unaligned_word __attribute__((aligned(1), may_alias));
+
+UNCHECKED static bool row_matches(struct pattern pattern, const unaligned_word *words, uint64_t row_bytes) {
+    uint64_t count = row_bytes / sizeof *words;
+    for (uint64_t i = 0; i < count; i++)
+        if (words[i] != pattern_word(pattern, i))
+            return false;
+    uint64_t last = pattern_word(pattern, count);
+    return memcmp(words + count, &last, row_bytes % sizeof last) == 0;
 }
 
 void data_write(const char *name, const char *descr, const char *shape, uint64_t row_bytes,
@@ -48,11 +53,14 @@ void data_write(const char *name, const char *descr, const char *shape, uint64_t
     const char *header = TEXT("{'descr': '%s', 'fortran_order': False, 'shape': (%llu, %s), }", descr,
                               (unsigned long long)samples, shape);
     REQUIRE_EQ(fprintf(file, "%-*s\n", HEADER_BYTES - 11, header), HEADER_BYTES - 10);
+    uint64_t words = row_bytes / sizeof(uint64_t) + 1;
+    uint64_t *row = calloc(words, sizeof *row);
+    REQUIRE(row);
     for (uint64_t sample = 0; sample < samples; sample++) {
-        void *row = row_make(pattern_of(name, descr[1] == 'b', (int64_t)sample), row_bytes);
+        row_fill(pattern_of(name, descr[1] == 'b', (int64_t)sample), row, words);
         REQUIRE_EQ(fwrite(row, 1, row_bytes, file), row_bytes);
-        free(row);
     }
+    free(row);
     REQUIRE_OK(fclose(file));
 }
 
@@ -68,9 +76,6 @@ void data_write_large(uint64_t samples) {
 }
 
 bool data_row_matches(const loaderd_field *field, int64_t sample, const void *row) {
-    void *want =
-        row_make(pattern_of(field->name, strcmp(field->dtype, "bool") == 0, sample), field->row_bytes);
-    bool matches = memcmp(row, want, field->row_bytes) == 0;
-    free(want);
-    return matches;
+    return row_matches(pattern_of(field->name, strcmp(field->dtype, "bool") == 0, sample), row,
+                       field->row_bytes);
 }

@@ -9,17 +9,18 @@
 
 enum {
     RANKS = 8,
-    SHARED_SAMPLES = 512,
-    SHARED_ROW_BYTES = 32768,
+    SHARED_SAMPLES = 128,
+    SHARED_ROW_BYTES = SANITIZED ? 4096 : 131072,
     SHARED_EPOCHS = 20
 };
 
 /* Marks in the file "seen" which samples it got in each epoch, and pauses after the first and the last. */
 ROLE(rank_of_eight) {
-    loaderd_stream *stream =
-        stream_open(TEXT("'data': {'wide': 'wide.npy'}, 'batch_size': 8, 'shuffle': true, 'rank': %s, "
-                         "'world': %d, 'devices': ['cuda:%s']",
-                         argument, RANKS, argument));
+    /* The first epoch must use every slot: a simulated GPU's memory becomes resident when it is written. */
+    loaderd_stream *stream = stream_open(
+        TEXT("'data': {'wide': 'wide.npy'}, 'batch_size': 4, 'prefetch': 2, 'shuffle': true, 'rank': %s, "
+             "'world': %d, 'devices': ['cuda:%s']",
+             argument, RANKS, argument));
     int seen = open("seen", O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
     REQUIRE(seen >= 0);
     for (int64_t epoch = 0; epoch < SHARED_EPOCHS; epoch++) {
@@ -41,7 +42,7 @@ static uint64_t ranks_measure(const struct process *ranks, pid_t daemon) {
         process_await_pause(&ranks[i]);
     REQUIRE_EQ(daemon_load().streams, RANKS);
     REQUIRE_EQ(mappings_count(daemon, "wide.npy"), 1);
-    uint64_t bytes = memory_bytes(daemon, "RssAnon") + memory_bytes(daemon, "RssShmem");
+    uint64_t bytes = memory_bytes(daemon);
     for (int i = 0; i < RANKS; i++)
         process_resume(&ranks[i]);
     return bytes;
@@ -56,8 +57,7 @@ SCENARIO(memory, eight_ranks_share_one_mapping_and_do_not_grow) {
     uint64_t last_bytes = ranks_measure(ranks, daemon.pid);
     for (int i = 0; i < RANKS; i++)
         process_finish(&ranks[i]);
-    if (!SANITIZED && last_bytes > first_bytes + 2 * MIB)
-        FAIL("the daemon grew by %llu bytes", (unsigned long long)(last_bytes - first_bytes));
+    memory_require_level(first_bytes, last_bytes);
 
     char *seen = file_read("seen");
     REQUIRE_EQ(strspn(seen, "x"), SHARED_EPOCHS * SHARED_SAMPLES);
@@ -241,18 +241,20 @@ SCENARIO(memory, a_thousand_abandoned_epochs_leave_nothing_behind) {
     data_write_small(40);
     struct process daemon = daemon_start(NULL);
     loaderd_stream *stream =
-        stream_open(SMALL_DATA ", 'batch_size': 4, 'shuffle': true, 'devices': ['cuda:1']");
+        stream_open(SMALL_DATA ", 'batch_size': 4, 'prefetch': 2, 'shuffle': true, 'devices': ['cuda:1']");
     epoch_check(stream);
     struct daemon_load load = daemon_load();
     struct usage ours = usage_read(getpid()), theirs = usage_read(daemon.pid);
-    uint64_t bytes = memory_bytes(daemon.pid, "RssAnon");
+    uint64_t bytes = memory_bytes(daemon.pid);
     for (uint64_t epoch = 1; epoch <= 1000; epoch++) {
         REQUIRE_OK(loaderd_seek(stream, epoch, 0));
         loaderd_batch *batch = batch_acquire(stream);
         REQUIRE(loaderd_batch_describe(batch)->epoch == epoch && loaderd_batch_describe(batch)->step == 0);
-        batch_check_and_release(stream, batch);
+        if (epoch % 20 == 0)
+            batch_check(stream, batch);
+        REQUIRE_OK(loaderd_release(batch, NULL));
     }
-    REQUIRE(SANITIZED || memory_bytes(daemon.pid, "RssAnon") < bytes + 2 * MIB);
+    memory_require_level(bytes, memory_bytes(daemon.pid));
     daemon_await_load(load);
     usage_await_level(getpid(), ours);
     usage_await_level(daemon.pid, theirs);

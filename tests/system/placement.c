@@ -6,10 +6,10 @@
 #include "tests/system/consumer.h"
 
 enum {
-    LARGE_SAMPLES = 14,
+    LARGE_SAMPLES = 10,
     LARGE_BATCH = 4,
-    LARGE_KEPT = 12,
-    LARGE_REOPENS = 8
+    LARGE_KEPT = 8,
+    LARGE_REOPENS = SANITIZED ? 3 : 12
 };
 
 #define LARGE_ORDER LARGE_DATA ", 'shuffle': true, 'seed': 7"

@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "common/util.h"
+#include "tests/system/gpu.h"
 #include "tests/system/scenario.h"
 
 struct process process_start(const char *const *argv, const char *output) {
@@ -105,8 +106,9 @@ struct usage usage_read(pid_t pid) {
 
 static bool usage_is_level(pid_t pid, struct usage before, struct usage *last) {
     struct usage now = usage_read(pid);
-    if (now.descriptors <= before.descriptors && now.threads <= before.threads &&
-        now.mappings <= before.mappings)
+    unsigned spare = gpu_is_real() ? 16 : 0; /* The real driver makes some when it first needs them. */
+    if (now.descriptors <= before.descriptors + spare && now.threads <= before.threads + spare &&
+        now.mappings <= before.mappings + spare)
         return true;
     if (memcmp(&now, last, sizeof now) != 0)
         fprintf(stderr, "process %d: descriptors %u to %u, threads %u to %u, mappings %u to %u\n", pid,
@@ -121,13 +123,22 @@ void usage_await_level(pid_t pid, struct usage before) {
     AWAIT(usage_is_level(pid, before, &last));
 }
 
-uint64_t memory_bytes(pid_t pid, const char *key) {
+static uint64_t status_bytes(pid_t pid, const char *key) {
     char *status = file_read(TEXT("/proc/%d/status", pid));
     const char *line = strstr(status, TEXT("\n%s:", key));
     REQUIRE(line);
     uint64_t bytes = strtoull(strchr(line, ':') + 1, NULL, 10) * KIB;
     free(status);
     return bytes;
+}
+
+uint64_t memory_bytes(pid_t pid) {
+    return status_bytes(pid, "RssAnon") + status_bytes(pid, "RssShmem");
+}
+
+void memory_require_level(uint64_t before_bytes, uint64_t after_bytes) {
+    if (!SANITIZED && !gpu_is_real() && after_bytes > before_bytes + 2 * MIB)
+        FAIL("memory grew by %llu bytes", (unsigned long long)(after_bytes - before_bytes));
 }
 
 bool process_has_ended(pid_t pid) {

@@ -37,15 +37,17 @@ void usage_await_level(pid_t pid, struct usage before);
 /* The mappings whose line in /proc/PID/maps contains `part`. */
 unsigned mappings_count(pid_t pid, const char *part);
 
-/* A sanitizer's own memory grows as a program runs, so sizes then say little. */
+/* The resident memory that is no file's. */
+uint64_t memory_bytes(pid_t pid);
+
+/* It must not have grown to speak of. Sanitizers and the real driver grow by themselves, and are excused. */
+void memory_require_level(uint64_t before_bytes, uint64_t after_bytes);
+
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 #define SANITIZED true
 #else
 #define SANITIZED false
 #endif
-
-/* A size from /proc/PID/status, such as "RssAnon". */
-uint64_t memory_bytes(pid_t pid, const char *key);
 
 /* Also for a process that is not our child. */
 bool process_has_ended(pid_t pid);

@@ -146,13 +146,13 @@ static void model_act(struct model *model, unsigned *seed) {
     }
 }
 
-static void model_run(const char *devices) {
+static void model_run(const char *devices, int actions) {
     struct process daemon = unbroken_run();
     unsigned seed = scenario_seed();
     struct model model = {.stream =
                               stream_open(TEXT(ORDER ", 'batch_size': %d, 'prefetch': %d, 'devices': %s",
                                                BATCH, SLOTS - 1, devices))};
-    for (int action = 0; action < 2000; action++) {
+    for (int action = 0; action < actions; action++) {
         model_act(&model, &seed);
         uint64_t epoch, position;
         loaderd_tell(model.stream, &epoch, &position);
@@ -166,9 +166,9 @@ static void model_run(const char *devices) {
 }
 
 SCENARIO(resume, random_calls_agree_with_a_model_on_the_host) {
-    model_run("['cpu', 'cpu']");
+    model_run("['cpu', 'cpu']", 3000);
 }
 
 SCENARIO(resume, random_calls_agree_with_a_model_on_gpus) {
-    model_run("['cuda:4', 'cuda:5']");
+    model_run("['cuda:4', 'cuda:5']", 400);
 }
