@@ -12,6 +12,7 @@
 #define STREAM_MIN_BYTES 256U /* Below it, too many of the lines are shared between rows. */
 #define AHEAD_BYTES 2048U     /* How far the prefetch runs ahead of the copy, */
 #define AHEAD_SPANS 16U       /* or how many rows, if they are tiny. */
+#define WALK_SPANS 8U         /* How many rows have their pages looked up together. */
 
 #define INLINE static inline __attribute__((always_inline))
 
@@ -34,6 +35,15 @@ INLINE void lookahead_step(struct lookahead *ahead) {
     }
     __builtin_prefetch(ahead->next, 0, 2);
     ahead->next += LINE_BYTES;
+}
+
+/* Each shuffled row misses the TLB. Page walks that start together overlap, whereas one at a time each would
+ * stall the copy. */
+INLINE void walk_pages(const struct span *spans, size_t first, size_t count) {
+    for (size_t i = first; i < min_u64(first + WALK_SPANS, count); i++) {
+        __builtin_prefetch(spans[i].from, 0, 2);
+        __builtin_prefetch(spans[i].from + spans[i].bytes - 1, 0, 2);
+    }
 }
 
 /* Labels are the commonest short rows, and a call would cost more than their copy. */
@@ -75,6 +85,8 @@ INLINE void gather_with(const struct span *spans, size_t count, const struct fil
         atomic_store_explicit(reading, spans[i].file, memory_order_release);
         atomic_signal_fence(memory_order_seq_cst); /* A bus error must find the store done. */
         if (spans[i].bytes >= STREAM_MIN_BYTES) {
+            if (i % WALK_SPANS == 0)
+                walk_pages(spans, i + WALK_SPANS, count);
             copy_long(&spans[i], &ahead, copy_line);
             continue;
         }
