@@ -8,16 +8,17 @@ static _Thread_local sigjmp_buf *volatile landing;
 static struct sigaction previous; /* Written at start, before any other thread reads a file. */
 
 static void guard_handle(int number, siginfo_t *info, void *context) {
-    (void)context;
-    if (landing && info->si_code > 0) /* From the kernel, not from kill. */
+    if (landing && info->si_code > 0) { /* From the kernel, not from kill. */
+        /* Restoring the mask here, instead of saving it for the jump, spares each run a system call. */
+        (void)pthread_sigmask(SIG_SETMASK, &((ucontext_t *)context)->uc_sigmask, NULL);
         siglongjmp(*landing, 1);
+    }
     (void)sigaction(number, &previous, NULL);
     (void)raise(number);
 }
 
 int guard_install(struct error *err) {
-    /* With SA_NODEFER the jump has no signal mask to restore, which spares each run a system call. */
-    struct sigaction action = {.sa_sigaction = guard_handle, .sa_flags = SA_SIGINFO | SA_NODEFER}, old;
+    struct sigaction action = {.sa_sigaction = guard_handle, .sa_flags = SA_SIGINFO}, old;
     if (sigaction(SIGBUS, &action, &old) < 0)
         return error_set(err, -errno, "cannot handle SIGBUS: %m; allow sigaction in the sandbox");
     if (old.sa_sigaction != guard_handle)
