@@ -1,5 +1,6 @@
 """The demo checks a user's file on every GPU, and its check can fail."""
 
+import re
 import runpy
 import subprocess
 import sys
@@ -14,6 +15,8 @@ DEMO = Path(__file__).parents[2] / "examples" / "demo.py"
 
 @pytest.mark.gpu
 def test_demo_checks_the_users_file_on_the_gpus(tmp_path):
+    if re.search(rb"lib[at]san\.so", (BUILD / "driver" / "libcuda.so.1").read_bytes()):
+        pytest.skip("the demo counts GPUs from Python, which cannot load a sanitized driver")
     path = tmp_path / "données [1].npy"
     np.save(path, np.asfortranarray(np.arange(101 * 6, dtype=">f4").reshape(101, 2, 3)))
     command = [sys.executable, DEMO, "--loaderctl", BUILD / "loaderctl", path]
