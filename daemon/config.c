@@ -5,11 +5,11 @@
 #include <string.h>
 
 #include "common/util.h"
+#include "daemon/budget.h"
 #include "daemon/collate/pool.h"
 #include "daemon/device/device.h"
 #include "daemon/keys.h"
 #include "daemon/machine.h"
-#include "daemon/stream/budget.h"
 
 #define CONFIG_MAX_BYTES MIB
 

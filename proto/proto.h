@@ -12,7 +12,8 @@
  *                                         <-   NEED_GPUS, if the spec names a GPU and GPUS has not come
  *     GPUS, TEXT..., OPEN                 ->
  *                                         <-   PROGRESS..., then ERROR, or
- *                                              MEMORY..., FIELD..., SHARD..., [WARNING], TEXT..., OPENED
+ *                                              MEMORY..., FIELD..., SHARD..., [WARNING],
+ *                                              [TEXT..., CLASSES], TEXT..., OPENED
  *     RELEASE, SEEK, GATHER, PING         <->  READY, DEPTH, PONG, ERROR
  *
  * Closing the socket closes the stream. An ERROR after OPENED ends the stream; it follows the READY of
@@ -72,6 +73,7 @@ enum proto_type {
     PROTO_READY = 39,     /* One or more proto_ready, in the order in which acquire returns them. */
     PROTO_DEPTH = 40,     /* proto_depth */
     PROTO_PONG = 41,      /* No body. */
+    PROTO_CLASSES = 42,   /* No body. The text is a JSON array of class names. */
 };
 
 struct proto_header {

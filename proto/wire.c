@@ -41,6 +41,7 @@ static bool body_is_valid(const struct wire_message *message) {
     case PROTO_REPLY:
     case PROTO_NEED_GPUS:
     case PROTO_PONG:
+    case PROTO_CLASSES:
         return bytes == 0;
     case PROTO_HELLO:
         return bytes == sizeof message->hello && message->hello.magic == PROTO_MAGIC;

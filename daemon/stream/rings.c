@@ -4,7 +4,7 @@
 
 #include "common/text.h"
 #include "common/util.h"
-#include "daemon/stream/budget.h"
+#include "daemon/budget.h"
 
 #define LEAST_SLOTS 2U
 #define LEAST_DEFAULT_SLOTS 4U

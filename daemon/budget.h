@@ -9,7 +9,8 @@ struct budget {
     _Atomic uint64_t used_bytes, limit_bytes; /* They guard no other data. */
 };
 
-extern struct budget host_budget; /* Every stream's rings in host memory. */
+extern struct budget host_budget; /* Every stream's rings in host memory, and unpacked data. */
+extern struct budget pin_budget;  /* Datasets pinned in place, for the direct route. */
 
 /* A lower limit takes nothing back; it refuses newcomers. */
 void budget_set_limit(struct budget *budget, uint64_t limit_bytes);

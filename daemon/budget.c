@@ -1,6 +1,6 @@
-#include "daemon/stream/budget.h"
+#include "daemon/budget.h"
 
-struct budget host_budget;
+struct budget host_budget, pin_budget;
 
 void budget_set_limit(struct budget *budget, uint64_t limit_bytes) {
     atomic_store(&budget->limit_bytes, limit_bytes);
