@@ -7,7 +7,6 @@ TEST_LIBRARY := criterion:libcriterion-dev
 DAEMON_LIBRARIES := $(JSON_LIBRARY)
 DAEMON_LIBRARIES += libuv:libuv1-dev
 DAEMON_LIBRARIES += libxxhash:libxxhash-dev
-DAEMON_LIBRARIES += libdeflate:libdeflate-dev
 DAEMON_LIBRARIES += zlib:zlib1g-dev
 
 library_names = $(foreach row,$1,$(firstword $(subst :, ,$(row))))
