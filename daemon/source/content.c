@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "common/util.h"
+#include "daemon/budget.h"
 
 #ifndef MADV_POPULATE_READ
 #define MADV_POPULATE_READ 22 /* Linux 5.14; older kernels refuse it, and faults do the work. */
@@ -17,32 +18,32 @@
 #define BUCKET_BITS 14
 #define PREPARED_MAX_BITS (8 * MIB) /* Covers 1 TiB. What lies beyond is prepared at every read. */
 
-struct budget {
+struct quota {
     uint64_t used, allowed;
 };
 
 static pthread_mutex_t table_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct content *buckets[1U << BUCKET_BITS]; /* Under table_lock, as are the budgets. */
-static struct budget mapping_budget, descriptor_budget;
+static struct quota mapping_quota, descriptor_quota;
 
 void content_set_budgets(uint64_t mappings, uint64_t descriptors) {
     pthread_mutex_lock(&table_lock);
-    mapping_budget.allowed = mappings;
-    descriptor_budget.allowed = descriptors;
+    mapping_quota.allowed = mappings;
+    descriptor_quota.allowed = descriptors;
     pthread_mutex_unlock(&table_lock);
 }
 
-static bool budget_take(struct budget *budget, bool force) {
+static bool quota_take(struct quota *quota, bool force) {
     pthread_mutex_lock(&table_lock);
-    bool taken = force || budget->used < budget->allowed;
-    budget->used += taken;
+    bool taken = force || quota->used < quota->allowed;
+    quota->used += taken;
     pthread_mutex_unlock(&table_lock);
     return taken;
 }
 
-static void budget_return(struct budget *budget) {
+static void quota_return(struct quota *quota) {
     pthread_mutex_lock(&table_lock);
-    budget->used--;
+    quota->used--;
     pthread_mutex_unlock(&table_lock);
 }
 
@@ -83,30 +84,31 @@ void content_release(struct content *content) {
     if (content->map) {
         munmap((void *)content->map, content->bytes);
         if (!content->key.packed_end)
-            budget_return(&mapping_budget);
+            quota_return(&mapping_quota);
     }
     if (content->fd >= 0) {
         close(content->fd);
-        budget_return(&descriptor_budget);
+        quota_return(&descriptor_quota);
     }
+    budget_return(&host_budget, content->reserved_bytes);
     pthread_mutex_destroy(&content->load_lock);
     free(content->prepared);
     free(content);
 }
 
 static int content_map(struct content *content, int fd) {
-    if (!budget_take(&mapping_budget, false))
+    if (!quota_take(&mapping_quota, false))
         return 0;
     void *map = mmap(NULL, content->bytes, PROT_READ, MAP_SHARED, fd, 0);
     if (map == MAP_FAILED) {
-        budget_return(&mapping_budget);
+        quota_return(&mapping_quota);
         return 0;
     }
     uint64_t bits = min_u64(content->bytes / CONTENT_PREPARE_BYTES + 1, PREPARED_MAX_BITS);
     content->prepared = calloc(div_up(bits, 8), 1);
     if (!content->prepared) {
         munmap(map, content->bytes);
-        budget_return(&mapping_budget);
+        quota_return(&mapping_quota);
         return -ENOMEM;
     }
     content->prepared_bits = bits;
@@ -115,13 +117,13 @@ static int content_map(struct content *content, int fd) {
 }
 
 static int content_keep_descriptor(struct content *content, int fd, bool needed) {
-    if (!budget_take(&descriptor_budget, needed))
+    if (!quota_take(&descriptor_quota, needed))
         return 0;
     content->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
     if (content->fd >= 0)
         return 0;
     int rc = needed ? -errno : 0;
-    budget_return(&descriptor_budget);
+    quota_return(&descriptor_quota);
     return rc;
 }
 
@@ -169,4 +171,8 @@ void content_prepare(struct content *content, uint64_t offset, uint64_t bytes) {
         for (uint64_t done = 0; done < bytes; done += CONTENT_PREPARE_BYTES)
             (void)madvise(start + done, min_u64(bytes - done, CONTENT_PREPARE_BYTES), MADV_WILLNEED);
     (void)madvise(start, bytes, MADV_POPULATE_READ);
+}
+
+const char *content_read_method(const struct content *content) {
+    return content->map ? "mapping" : "pread";
 }

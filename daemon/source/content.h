@@ -29,9 +29,10 @@ struct content {
 
     /* Written under load_lock until loaded, then fixed. */
     uint64_t bytes;
-    const uint8_t *map;     /* All of it, or NULL. */
-    int fd;                 /* Without a mapping and within the budget, else -1. */
-    atomic_uchar *prepared; /* A bit for each CONTENT_PREPARE_BYTES. Only a hint, so relaxed. */
+    uint64_t reserved_bytes; /* Of host_budget; the last release returns them. */
+    const uint8_t *map;      /* All of it, or NULL. */
+    int fd;                  /* Without a mapping and within the budget, else -1. */
+    atomic_uchar *prepared;  /* A bit for each CONTENT_PREPARE_BYTES. Only a hint, so relaxed. */
     uint64_t prepared_bits;
 
     atomic_bool random; /* Read-around is off for the mapping. Only a hint, so relaxed. */
@@ -52,3 +53,6 @@ void content_expect_random(struct content *content);
 
 /* Before the first read of a long range of the mapping, fetches and maps it whole instead of by faults. */
 void content_prepare(struct content *content, uint64_t offset, uint64_t bytes);
+
+/* "mapping", "io_uring" or "pread": what has served it lately. Any thread; never waits. */
+const char *content_read_method(const struct content *content);

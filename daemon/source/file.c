@@ -8,11 +8,13 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/text.h"
 #include "common/util.h"
 #include "daemon/source/guard.h"
 
 /* O_NONBLOCK means nothing to a regular file, but a pipe may have taken its place since the stat. */
 #define OPEN_FLAGS (O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK)
+#define BUFFER_STEP_BYTES (256 * KIB)
 
 static uint64_t time_ns(struct timespec time) {
     return (uint64_t)time.tv_sec * NS_PER_S + (uint64_t)time.tv_nsec;
@@ -129,25 +131,29 @@ void file_close(struct file *file) {
     free(file);
 }
 
-static int file_stale(const struct file *file, const char *how, struct error *err) {
+static int path_stale(const char *path, const char *how, struct error *err) {
     return error_set(err, -ESTALE, "%s: changed while in use (%s); open the stream again once it is complete",
-                     file->path, how);
+                     path, how);
 }
 
 /* The ctime is left out: a chmod or a new hard link harms nobody. */
-static int file_compare(const struct file *file, const struct stat *status, struct error *err) {
-    const struct content_key *then = &file->content->key;
+static int key_compare(const char *path, const struct content_key *then, const struct stat *status,
+                       struct error *err) {
     struct content_key now = key_from_stat(status);
     if (now.device != then->device || now.inode != then->inode)
-        return file_stale(file, "replaced", err);
+        return path_stale(path, "replaced", err);
     if (now.file_bytes != then->file_bytes)
-        return file_stale(file, now.file_bytes < then->file_bytes ? "truncated" : "extended", err);
-    return now.mtime_ns == then->mtime_ns ? 0 : file_stale(file, "rewritten", err);
+        return path_stale(path, now.file_bytes < then->file_bytes ? "truncated" : "extended", err);
+    return now.mtime_ns == then->mtime_ns ? 0 : path_stale(path, "rewritten", err);
+}
+
+static int file_compare(const struct file *file, const struct stat *status, struct error *err) {
+    return key_compare(file->path, &file->content->key, status, err);
 }
 
 static int file_lookup_failed(const struct file *file, int code, struct error *err) {
     if (code == -ENOENT || code == -ENOTDIR || code == -ESTALE)
-        return file_stale(file, "moved or deleted", err);
+        return path_stale(file->path, "moved or deleted", err);
     return open_failed(file->path, code, err);
 }
 
@@ -160,14 +166,16 @@ int file_verify(const struct file *file, struct error *err) {
     return file_compare(file, &status, err);
 }
 
-int file_read_failed(const struct file *file, int code, struct error *err) {
-    int rc = file_verify(file, err);
-    if (rc < 0)
-        return rc;
+static int read_failed(const char *path, int code, struct error *err) {
     errno = -code;
     /* Some file systems report a bad checksum as EBADMSG, which callers would take for a bad sample. */
     return error_set(err, code == -EBADMSG ? -EIO : code, "%s: cannot read: %m; check the disk or the mount",
-                     file->path);
+                     path);
+}
+
+int file_read_failed(const struct file *file, int code, struct error *err) {
+    int rc = file_verify(file, err);
+    return rc < 0 ? rc : read_failed(file->path, code, err);
 }
 
 int file_reopen(const struct file *file, struct error *err) {
@@ -183,16 +191,60 @@ int file_reopen(const struct file *file, struct error *err) {
     return rc;
 }
 
-int file_pread(const struct file *file, int fd, uint64_t offset, uint64_t bytes, void *out,
-               struct error *err) {
+static int pread_all(int fd, uint64_t offset, uint64_t bytes, uint8_t *out) {
     for (uint64_t done = 0; done < bytes;) {
-        ssize_t got = pread(fd, (uint8_t *)out + done, bytes - done, (off_t)(offset + done));
+        ssize_t got = pread(fd, out + done, bytes - done, (off_t)(offset + done));
         if (got > 0)
             done += (uint64_t)got;
         else if (got == 0 || errno != EINTR)
-            return file_read_failed(file, got == 0 ? -EIO : -errno, err);
+            return got == 0 ? -EIO : -errno;
     }
     return 0;
+}
+
+int file_pread(const struct file *file, int fd, uint64_t offset, uint64_t bytes, void *out,
+               struct error *err) {
+    int rc = pread_all(fd, offset, bytes, out);
+    return rc < 0 ? file_read_failed(file, rc, err) : 0;
+}
+
+static int buffer_resize(struct file_buffer *buffer, uint64_t bytes, struct error *err) {
+    if (!buffer->data || bytes > buffer->room_bytes) {
+        free(buffer->data);
+        buffer->room_bytes = round_up(bytes + 1, BUFFER_STEP_BYTES);
+        buffer->data = malloc(buffer->room_bytes);
+    }
+    buffer->bytes = bytes;
+    return buffer->data ? 0 : error_no_memory(err);
+}
+
+static int descriptor_load(const char *path, int fd, uint64_t max_bytes, struct file_buffer *buffer,
+                           struct error *err) {
+    struct stat status;
+    if (fstat(fd, &status) < 0)
+        return open_failed(path, -errno, err);
+    struct content_key key = key_from_stat(&status);
+    int rc = require_regular(path, &status, err);
+    if (rc < 0)
+        return rc;
+    if (key.file_bytes > max_bytes)
+        return error_set(err, -EFBIG, "%s: has %s, and the limit is %s; shrink or remove it", path,
+                         text_size(key.file_bytes).text, text_size(max_bytes).text);
+    rc = buffer_resize(buffer, key.file_bytes, err);
+    if (rc < 0)
+        return rc;
+    int code = pread_all(fd, 0, key.file_bytes, buffer->data);
+    rc = fstat(fd, &status) < 0 ? read_failed(path, -errno, err) : key_compare(path, &key, &status, err);
+    return rc == 0 && code < 0 ? read_failed(path, code, err) : rc;
+}
+
+int file_load(const char *path, uint64_t max_bytes, struct file_buffer *buffer, struct error *err) {
+    int fd = open(path, OPEN_FLAGS);
+    if (fd < 0)
+        return open_failed(path, -errno, err);
+    int rc = descriptor_load(path, fd, max_bytes, buffer, err);
+    close(fd);
+    return rc;
 }
 
 struct copy {

@@ -30,5 +30,15 @@ int file_reopen(const struct file *file, struct error *err);
 int file_pread(const struct file *file, int fd, uint64_t offset, uint64_t bytes, void *out,
                struct error *err);
 
+/* Room that grows to the largest file read into it. Starts zeroed; its owner frees `data`. */
+struct file_buffer {
+    uint8_t *data;
+    uint64_t bytes, room_bytes;
+};
+
+/* Reads a whole file, which gets no entry in the shared table. -ESTALE if it changes meanwhile, and -EFBIG,
+ * before any allocation, if it is longer than `max_bytes`. */
+int file_load(const char *path, uint64_t max_bytes, struct file_buffer *buffer, struct error *err);
+
 /* For headers and indexes; samples go through a reader. A range past the end is an error. */
 int file_read(const struct file *file, uint64_t offset, uint64_t bytes, void *out, struct error *err);

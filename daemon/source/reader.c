@@ -18,11 +18,15 @@ struct reader {
      * the lock, so the file outlives any look at it. */
     const struct file *_Atomic reading;
     pthread_mutex_t reading_lock;
+    const char *loading; /* The path that reader_load is at. Under the lock. */
+
+    _Atomic uint64_t storage_ns; /* Only a statistic, so relaxed. */
 
     /* The rest is the owning thread's. */
     struct span spans[MAX_SPANS]; /* Waiting for `gather`. */
     size_t span_count;
     gather_fn *gather;
+    struct file_buffer loaded;
 
     const struct file *borrowed; /* A file with neither mapping nor descriptor, open for the moment. */
     int borrowed_fd;
@@ -43,13 +47,14 @@ void reader_destroy(struct reader *reader) {
     if (!reader)
         return;
     pthread_mutex_destroy(&reader->reading_lock);
+    free(reader->loaded.data);
     free(reader);
 }
 
 void reader_reading(struct reader *reader, char *path, size_t path_bytes) {
     pthread_mutex_lock(&reader->reading_lock);
     const struct file *file = atomic_load_explicit(&reader->reading, memory_order_acquire);
-    (void)snprintf(path, path_bytes, "%s", file ? file->path : "");
+    (void)snprintf(path, path_bytes, "%s", reader->loading ? reader->loading : file ? file->path : "");
     pthread_mutex_unlock(&reader->reading_lock);
 }
 
@@ -246,6 +251,26 @@ int reader_fill(struct reader *reader, const struct extent *extents, size_t coun
             rc = reader_add(reader, &extents[i], err);
     }
     return rc < 0 ? rc : reader_flush(reader, err);
+}
+
+static void reader_announce_path(struct reader *reader, const char *path) {
+    pthread_mutex_lock(&reader->reading_lock);
+    reader->loading = path;
+    pthread_mutex_unlock(&reader->reading_lock);
+}
+
+int reader_load(struct reader *reader, const char *path, uint64_t max_bytes, const uint8_t **data,
+                uint64_t *bytes, struct error *err) {
+    reader_announce_path(reader, path);
+    int rc = file_load(path, max_bytes, &reader->loaded, err);
+    reader_announce_path(reader, NULL);
+    *data = reader->loaded.data;
+    *bytes = reader->loaded.bytes;
+    return rc;
+}
+
+uint64_t reader_storage_ns(const struct reader *reader) {
+    return atomic_load_explicit(&reader->storage_ns, memory_order_relaxed);
 }
 
 int reader_finish(struct reader *reader, int rc, struct error *err) {

@@ -35,6 +35,13 @@ void reader_destroy(struct reader *reader); /* Takes NULL. */
 int reader_fill(struct reader *reader, const struct extent *extents, size_t count, gather_fn *gather,
                 struct error *err);
 
+/* file_load into the reader's own buffer, which holds the bytes until the next call. */
+int reader_load(struct reader *reader, const char *path, uint64_t max_bytes, const uint8_t **data,
+                uint64_t *bytes, struct error *err);
+
+/* How long this reader has waited for storage in all. Any thread. */
+uint64_t reader_storage_ns(const struct reader *reader);
+
 /* Must follow every run of fills, with their result, before the dataset closes. Checks each file that they
  * read: a change gives -ESTALE, which also explains whatever else went wrong. Otherwise returns `rc`. */
 int reader_finish(struct reader *reader, int rc, struct error *err);
