@@ -100,6 +100,13 @@ static int menu_plan(const struct menu *menu, size_t i, const json_t *options, s
     return rc < 0 ? rc : recipe->kind->plan(recipe, own, where, err);
 }
 
+static void recipe_close(struct recipe *recipe) {
+    if (recipe->kind && recipe->kind->close)
+        recipe->kind->close(recipe);
+    else
+        free(recipe->state);
+}
+
 /* A mistake is reported even for a field that is not selected. */
 static int menu_check_options(const struct menu *menu, const json_t *options, struct error *err) {
     if (options && !json_is_object(options))
@@ -108,12 +115,13 @@ static int menu_check_options(const struct menu *menu, const json_t *options, st
     const char *name;
     json_t *entry;
     json_object_foreach ((json_t *)options, name, entry) {
-        struct recipe recipe;
+        struct recipe recipe = {0};
         struct field field = {0};
         size_t i;
         int rc = menu_find(menu, "fields", name, &i, err);
         if (rc == 0)
             rc = menu_plan(menu, i, options, &recipe, &field, err);
+        recipe_close(&recipe);
         if (rc < 0)
             return rc;
     }
@@ -177,6 +185,8 @@ int collator_create(struct dataset *dataset, const json_t *options, const json_t
 void collator_destroy(struct collator *collator) {
     if (!collator)
         return;
+    for (uint32_t i = 0; collator->recipes && i < collator->count; i++)
+        recipe_close(&collator->recipes[i]);
     free(collator->fields);
     free(collator->recipes);
     free(collator);
@@ -187,6 +197,23 @@ const struct field *collator_fields(const struct collator *collator, uint32_t *c
     return collator->fields;
 }
 
+const struct column *collator_plain_column(const struct collator *collator, uint32_t field) {
+    const struct recipe *recipe = &collator->recipes[field];
+    const struct column *column = recipe->column;
+    bool plain =
+        recipe->kind == &dense_kind && !column->computed && recipe->field->dtype == column->type.dtype;
+    return plain ? column : NULL;
+}
+
+bool collator_decodes(const struct collator *collator) {
+    for (uint32_t i = 0; i < collator->count; i++) {
+        const struct recipe *recipe = &collator->recipes[i];
+        if (recipe->kind->decodes || (recipe->column->computed && !recipe->column->derived))
+            return true;
+    }
+    return false;
+}
+
 uint64_t collator_task_rows(const struct collator *collator) {
     uint64_t cost_bytes = 0;
     for (uint32_t i = 0; i < collator->count; i++)
@@ -195,7 +222,7 @@ uint64_t collator_task_rows(const struct collator *collator) {
 }
 
 struct collate_scratch *collate_scratch_create(void) {
-    struct collate_scratch *scratch = malloc(sizeof(*scratch));
+    struct collate_scratch *scratch = calloc(1, sizeof(*scratch));
     if (!scratch)
         return NULL;
     scratch->reader = reader_create();
@@ -209,6 +236,9 @@ void collate_scratch_destroy(struct collate_scratch *scratch) {
     if (!scratch)
         return;
     reader_destroy(scratch->reader);
+    if (scratch->decoder)
+        scratch->decoder_destroy(scratch->decoder);
+    free(scratch->blob.data);
     free(scratch);
 }
 

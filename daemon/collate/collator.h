@@ -26,6 +26,14 @@ void collator_destroy(struct collator *collator); /* Takes NULL. */
 /* From 1 to PROTO_MAX_FIELDS of them. */
 const struct field *collator_fields(const struct collator *collator, uint32_t *count);
 
+/* The column whose bytes, as column_locate finds them, are the field's rows; NULL if the rows are converted,
+ * padded, decoded or computed. An extent may still be `encoded`. */
+struct column;
+const struct column *collator_plain_column(const struct collator *collator, uint32_t field);
+
+/* Whether a fill can meet a bad sample: a picture that does not decode, or a member that is missing. */
+bool collator_decodes(const struct collator *collator);
+
 /* How many rows make a task of about a millisecond or 4 MiB; at least 1, at most COLLATE_MAX_ROWS. */
 uint64_t collator_task_rows(const struct collator *collator);
 

@@ -10,6 +10,10 @@
 /* Its thread's alone. */
 struct collate_scratch {
     struct reader *reader;
+    struct blob blob; /* For column_read. */
+    /* A decoding kind makes its state at first use, and says how it is destroyed. Both start as NULL. */
+    void *decoder;
+    void (*decoder_destroy)(void *decoder);
     struct extent extents[COLLATE_MAX_ROWS];
     _Alignas(max_align_t) uint8_t stage[STAGE_BYTES]; /* For bytes on their way to a conversion. */
 };
@@ -19,6 +23,7 @@ struct recipe {
     const struct field_kind *kind;
     const struct column *column;
     struct field *field;
+    void *state;             /* The kind's; starts as NULL. */
     uint64_t row_cost_bytes; /* The work of one row, as the bytes that could be copied in that time. */
 };
 
@@ -39,6 +44,11 @@ struct field_kind {
      * If a sample does not decode, lowers task->rows to its row and returns -EBADMSG. */
     int (*fill)(const struct recipe *recipe, struct collate_scratch *scratch, struct collate_task *task,
                 uint8_t *out, struct error *err);
+
+    /* Frees the recipe's state, even after a plan that failed. If absent, the state goes to free(). */
+    void (*close)(struct recipe *recipe);
+
+    bool decodes; /* Its samples may turn out bad. */
 };
 
 /* Samples of one shape, copied or converted to another dtype. */

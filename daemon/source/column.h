@@ -13,7 +13,11 @@ struct segment {
 /* Segments need not share a source or a format, so joining datasets is joining their segments. */
 struct column {
     char name[PROTO_NAME_BYTES];
-    struct sample_type type;
+    struct sample_type type;  /* If variable, that of one element: uint8 for files and members. */
+    bool variable;            /* Samples differ in length: see column_read. */
+    bool computed;            /* Some samples lie in no file, so column_locate is not for it. */
+    bool pictures;            /* A class folder's "image", which is decoded unless told otherwise. */
+    bool derived;             /* Delivered after all the others. */
     struct segment *segments; /* At least one, in order. */
     size_t segment_count;
 };
@@ -28,7 +32,17 @@ static inline const struct segment *column_segment(const struct column *column, 
     return segment;
 }
 
-/* Sets all of `out` but `to`. */
+#define SAMPLE_MAX_BYTES (UINT64_C(1) << 30)
+
+/* Reads the whole of a variable sample. -EBADMSG if it lacks this field or is over SAMPLE_MAX_BYTES.
+ * reader_finish must follow, as after any fill. */
+int column_read(const struct column *column, uint64_t sample, struct reader *reader, struct blob *out,
+                struct error *err);
+
+/* Such as "/data/a.tar: member 0007.jpg" or "/data/cat/1.jpg". May read the file, so it is for failures. */
+struct sample_name column_name_sample(const struct column *column, uint64_t sample);
+
+/* For a column that is neither variable nor computed. Sets all of `out` but `to`. */
 static inline void column_locate(const struct column *column, uint64_t sample, struct extent *out) {
     const struct segment *segment = column_segment(column, sample);
     part_locate(segment->part, segment->field, sample - segment->first, out);

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 
+#include "daemon/json_list.h"
 #include "daemon/source/column.h"
 #include "daemon/source/guard.h"
 #include "daemon/source/source.h"
@@ -148,18 +149,14 @@ const struct column *dataset_columns(const struct dataset *dataset, size_t *coun
     return dataset->columns;
 }
 
-/* Appends `item` to `list`. If either is NULL or memory runs out, frees both and gives NULL. */
-static json_t *list_append(json_t *list, json_t *item) {
-    if (json_array_append_new(list, item) == 0)
-        return list;
-    json_decref(list);
-    return NULL;
+const json_t *dataset_classes(const struct dataset *dataset) {
+    return dataset->sources[0].parts[0].classes;
 }
 
 static json_t *column_describe(const struct column *column) {
     json_t *shape = json_array();
     for (uint32_t i = 0; i < column->type.ndim; i++)
-        shape = list_append(shape, json_integer((json_int_t)column->type.shape[i]));
+        json_list_add(&shape, json_integer((json_int_t)column->type.shape[i]));
     return json_pack("{s:s, s:s, s:I, s:s, s:o}", "name", column->name, "format",
                      column->segments[0].part->format->name, "files", (json_int_t)column->segment_count,
                      "dtype", dtype_name(column->type.dtype), "shape", shape);
@@ -168,6 +165,6 @@ static json_t *column_describe(const struct column *column) {
 json_t *dataset_describe(const struct dataset *dataset) {
     json_t *fields = json_array();
     for (size_t i = 0; i < dataset->column_count; i++)
-        fields = list_append(fields, column_describe(&dataset->columns[i]));
+        json_list_add(&fields, column_describe(&dataset->columns[i]));
     return json_pack("{s:I, s:o}", "samples", (json_int_t)dataset_samples(dataset), "fields", fields);
 }

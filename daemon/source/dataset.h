@@ -39,12 +39,16 @@ void dataset_close(struct dataset *dataset); /* Takes NULL. */
 
 uint64_t dataset_samples(const struct dataset *dataset);
 
+/* The names of the labels, in order, as a borrowed array of strings; or NULL. */
+const json_t *dataset_classes(const struct dataset *dataset);
+
 /* Covers sizes, types, shapes and sampled bytes, and neither paths, times nor field names. Saved states
  * hold it, so its value for given data never changes. */
 int dataset_fingerprint(struct dataset *dataset, uint64_t *out, struct error *err);
 
 /* The reply to "inspect", as a new reference or NULL for lack of memory:
- * {"samples": N, "fields": [{"name", "format", "files", "dtype", "shape"}, ...]} */
+ * {"samples": N, "fields": [{"name", "format", "files", "dtype", "shape"}, ...], "classes": [...]}
+ * A variable field's shape is [null], and "classes" is there only if the data has them. */
 json_t *dataset_describe(const struct dataset *dataset);
 
 /* Once at start: the SIGBUS guard, and budgets for descriptors and mappings from the process's limits. */

@@ -57,7 +57,7 @@ static int format_check_options(const struct format_ops *format, const struct op
 
 int part_open(struct part *part, struct file *file, const json_t *options, const char *where,
               const struct open_context *context, struct error *err) {
-    *part = (struct part){.file = file};
+    *part = (struct part){.path = file->path, .file = file};
     uint8_t head[FORMAT_HEAD_BYTES];
     size_t head_bytes = min_u64(file->content->bytes, sizeof(head));
     int rc = file_read(file, 0, head_bytes, head, err);
@@ -75,6 +75,9 @@ int part_open(struct part *part, struct file *file, const json_t *options, const
 }
 
 void part_close(struct part *part) {
+    if (part->format && part->format->close)
+        part->format->close(part);
+    json_decref(part->classes);
     for (uint32_t i = 0; i < part->field_count; i++) {
         free(part->fields[i].name);
         file_close(part->fields[i].file);
@@ -98,4 +101,17 @@ int part_add_array(struct part *part, const char *name, const struct array *arra
     part->samples = array->samples;
     const struct file *file = unpacked ? unpacked : part->file;
     return array_check_fits(array, file->content->bytes, file->path, err);
+}
+
+int blob_resize(struct blob *blob, uint64_t bytes, struct error *err) {
+    if (bytes >= blob->capacity_bytes) {
+        free(blob->data);
+        uint64_t capacity_bytes = bytes + bytes / 4 + 1;
+        *blob = (struct blob){.data = malloc(capacity_bytes)};
+        if (!blob->data)
+            return error_no_memory(err);
+        blob->capacity_bytes = capacity_bytes;
+    }
+    blob->bytes = bytes;
+    return 0;
 }
