@@ -1,7 +1,8 @@
 /* Every byte that crosses the socket or lies in memory that both sides map.
  *
  * The socket is SOCK_SEQPACKET. A message is a proto_header and the body that its type names, in native
- * byte order, with at most one descriptor. A connection carries one stream or any number of requests:
+ * byte order, with at most one descriptor. A connection carries one stream, one worker of a fed
+ * stream, or any number of requests:
  *
  *     client                                   daemon
  *     HELLO                               ->
@@ -15,6 +16,9 @@
  *                                              MEMORY..., FIELD..., SHARD..., [WARNING],
  *                                              [TEXT..., CLASSES], TEXT..., OPENED
  *     RELEASE, SEEK, GATHER, PING         <->  READY, DEPTH, PONG, ERROR
+ *     WORKER                              ->
+ *                                         <-   ERROR, or, once there is work, MEMORY and FIELD...
+ *     DONE                                <->  TASK
  *
  * Closing the socket closes the stream. An ERROR after OPENED ends the stream; it follows the READY of
  * every batch before the one that failed. A peer that breaks these rules is dropped. */
@@ -22,6 +26,7 @@
 
 #include <assert.h>
 #include <stdatomic.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #include "common/uuid.h"
@@ -60,6 +65,8 @@ enum proto_type {
     PROTO_SEEK = 15,    /* proto_seek */
     PROTO_GATHER = 16,  /* proto_gather */
     PROTO_PING = 17,    /* No body. The control loop answers at any time after HELLO. */
+    PROTO_WORKER = 18,  /* proto_worker */
+    PROTO_DONE = 19,    /* proto_done, cut after the text's NUL. One for each TASK, in their order. */
     /* Daemon to client. */
     PROTO_ERROR = 30,     /* proto_error, cut after the text's NUL. */
     PROTO_WARNING = 31,   /* proto_error with code 0, likewise. */
@@ -74,6 +81,7 @@ enum proto_type {
     PROTO_DEPTH = 40,     /* proto_depth */
     PROTO_PONG = 41,      /* No body. */
     PROTO_CLASSES = 42,   /* No body. The text is a JSON array of class names. */
+    PROTO_TASK = 43,      /* proto_task, cut after its last word. */
 };
 
 struct proto_header {
@@ -199,6 +207,36 @@ struct proto_depth {
     uint32_t slots, reserved;
 };
 PROTO_SIZE(proto_depth, 8);
+
+/* Offers to make samples for the stream whose spec has this token under "feed". The ERROR -ENOENT means that
+ * no such stream is open, which it may soon be. MEMORY is the slots that tasks are written to. */
+struct proto_worker {
+    char token[64];
+};
+PROTO_SIZE(proto_worker, 64);
+
+#define PROTO_TASK_ROWS 256U
+
+/* The words are each row's sample, then each row's random key, then for each field the offset of its first
+ * row in the memory. */
+struct proto_task {
+    uint32_t rows, field_count;
+    uint64_t words[2 * PROTO_TASK_ROWS + PROTO_MAX_FIELDS];
+};
+PROTO_SIZE(proto_task, 6152);
+
+static inline size_t proto_task_bytes(const struct proto_task *task) {
+    return offsetof(struct proto_task, words) +
+           (2 * (size_t)task->rows + task->field_count) * sizeof(uint64_t);
+}
+
+/* The first `rows` rows are whole. If that is not all of them, `error` says what is wrong with the next:
+ * -EBADMSG for a sample that could not be made, -EINVAL or -ERANGE for one that does not fit its fields. */
+struct proto_done {
+    uint32_t rows;
+    struct proto_error error;
+};
+PROTO_SIZE(proto_done, 2056);
 
 /* The start of memory 0. The client writes it with relaxed stores; the daemon only reports it. */
 struct proto_shared {

@@ -75,6 +75,14 @@ static bool body_is_valid(const struct wire_message *message) {
         return bytes && bytes <= sizeof message->ready && bytes % sizeof message->ready[0] == 0;
     case PROTO_DEPTH:
         return bytes == sizeof message->depth;
+    case PROTO_WORKER:
+        return bytes == sizeof message->worker && TERMINATED(message->worker.token);
+    case PROTO_TASK:
+        return bytes >= offsetof(struct proto_task, words) && message->task.rows <= PROTO_TASK_ROWS &&
+               message->task.field_count <= PROTO_MAX_FIELDS && bytes == proto_task_bytes(&message->task);
+    case PROTO_DONE:
+        return bytes > offsetof(struct proto_done, error.text) && bytes <= sizeof message->done &&
+               message->bytes[bytes - 1] == '\0';
     default:
         return false;
     }

@@ -27,6 +27,9 @@ struct wire_message {
         struct proto_seek seek;
         struct proto_gather gather;
         struct proto_depth depth;
+        struct proto_worker worker;
+        struct proto_task task;
+        struct proto_done done;
     };
     int fd; /* The receiver's to close; -1 for types that carry none. */
 };

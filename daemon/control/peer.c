@@ -8,6 +8,7 @@
 #include "daemon/control/server.h"
 #include "daemon/control/serving.h"
 #include "daemon/log.h"
+#include "daemon/stream/feed.h"
 
 /* So that a peer that never stops sending cannot keep the loop from the others. */
 #define MESSAGES_A_TURN 64
@@ -38,6 +39,7 @@ void peer_drop(struct peer *peer) {
         job_cancel(peer->job);
     else
         uv_close((uv_handle_t *)&peer->attention, handle_closed);
+    server_peers_changed(peer->server);
 }
 
 void peer_start_job(struct peer *peer, struct job *job) {
@@ -77,6 +79,15 @@ static int text_take(struct peer *peer, const struct wire_message *message, stru
     return rc ? error_no_memory(err) : 0;
 }
 
+/* From here on the stream's feed talks to the worker. A refusal is not logged, because workers keep asking
+ * while their consumer reconnects. */
+static void worker_hand_over(struct peer *peer, const struct proto_worker *worker) {
+    struct error err;
+    if (feed_adopt(worker->token, peer->socket, &err))
+        outbox_send_error(&peer->outbox, PROTO_ERROR, &err);
+    peer_drop(peer);
+}
+
 /* Every result but 0 drops the peer, and all but -EPROTO come with a message. */
 static int message_handle(struct peer *peer, struct wire_message *message, struct error *err) {
     enum proto_type type = message->header.type;
@@ -104,6 +115,9 @@ static int message_handle(struct peer *peer, struct wire_message *message, struc
         return 0;
     case PROTO_OPEN:
         return serving_open(peer, &message->open, err);
+    case PROTO_WORKER:
+        worker_hand_over(peer, &message->worker);
+        return 0;
     default:
         return -EPROTO;
     }
@@ -140,6 +154,18 @@ static void messages_read(struct peer *peer) {
     peer_drop(peer);
 }
 
+/* The outbox takes nothing once it has lost a message, so the error goes around it. */
+static void send_failure_report(const struct peer *peer, int rc) {
+    if (rc == -EPIPE || rc == -ECONNRESET)
+        return;
+    struct proto_error body = {.code = rc};
+    snprintf(body.text, sizeof body.text,
+             "the daemon could not send a message: %s; check its limits on memory and descriptors",
+             strerror(-rc));
+    log_warning("dropped process %d: %s", peer->pid, body.text);
+    wire_send(peer->socket, PROTO_ERROR, &body, sizeof body, -1);
+}
+
 static void on_poll(uv_poll_t *poll, int status, int events);
 
 /* A peer that does not read is not listened to either, which bounds what can queue up for it. */
@@ -148,10 +174,13 @@ static void peer_flush(struct peer *peer) {
         return;
     int rc = outbox_flush(&peer->outbox);
     int events = rc == 0 ? UV_READABLE : UV_WRITABLE;
-    if ((rc && rc != -EAGAIN) ||
-        (events != peer->polled_events && uv_poll_start(&peer->poll, events, on_poll)))
-        peer_drop(peer);
+    if (rc == 0 || rc == -EAGAIN)
+        rc = events == peer->polled_events ? 0 : uv_poll_start(&peer->poll, events, on_poll);
     peer->polled_events = events;
+    if (rc) {
+        send_failure_report(peer, rc);
+        peer_drop(peer);
+    }
 }
 
 static void on_poll(uv_poll_t *poll, int status, int events) {

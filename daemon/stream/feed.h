@@ -1,0 +1,39 @@
+/* Fills a stream's rows through the consumer's own worker processes, which write straight into the slots. */
+#pragma once
+
+#include "daemon/stream/rings.h"
+
+#define FEED_MAX_WORKERS 256U
+
+struct feed;
+
+/* `options` is the spec's "feed": a "token", and how many "workers" will present it. The rings must outlive
+ * the feed, and their staging memory must be shared. */
+int feed_create(const json_t *options, const struct rings *rings, struct feed **out, struct error *err);
+
+/* Hangs up on the workers, so that every feed_fill, now or later, gives -ECANCELED. Takes NULL. */
+void feed_cancel(struct feed *feed);
+
+/* No feed_fill may be in progress. Takes NULL. */
+void feed_destroy(struct feed *feed);
+
+/* Gives a copy of a worker's socket to the feed that has this token. Never blocks. */
+int feed_adopt(const char *token, int socket, struct error *err);
+
+/* How many tasks should be in feed_fill at once to keep every worker busy. They only wait. */
+uint32_t feed_concurrency(const struct feed *feed);
+
+/* The rows of a task, so that all workers share a batch. */
+uint64_t feed_task_rows(const struct feed *feed);
+
+/* As collator_fill, for every field, with `task->out` in the staging memory. It waits for as long as there is
+ * no worker. A sample that keeps killing its worker counts as one that does not decode. */
+int feed_fill(struct feed *feed, const struct collate_task *task, uint64_t *bad_row, struct error *err);
+
+struct feed_status {
+    uint32_t workers; /* Connected. */
+    uint32_t tasks;   /* In feed_fill. While the consumer waits and this is not 0, Python is the limit. */
+    uint64_t lost_workers;
+};
+
+struct feed_status feed_status(struct feed *feed);
