@@ -154,6 +154,9 @@ static bool attachment_try_free(struct attachment *attachment, bool may_block) {
             idle = false;
         unsure_shards |= attachment->batches[slot].unsure_shards;
     }
+    for (uint32_t i = 0; attachment->maybe_in_use && i < attachment->shard_count; i++)
+        if (attachment->shards[i].gpu)
+            unsure_shards |= BIT(i);
     FOR_EACH_BIT(shard, unsure_shards) {
         idle = idle && may_block && context_drain(attachment->shards[shard].gpu);
     }

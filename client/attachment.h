@@ -38,10 +38,12 @@ struct loaderd_batch {
 
 struct attachment {
     /* Under the stream's lock. */
-    unsigned references; /* One for each held batch, and one while the stream uses it. */
+    unsigned references; /* One for each held batch and kept ring, and one while the stream uses it. */
+    bool maybe_in_use;   /* By GPU work that no fence covers. */
 
     /* Fixed at create. */
     loaderd_stream *stream;
+    uint32_t number;             /* How many the stream had before it. */
     const struct driver *driver; /* NULL if all is on the host. */
     struct proto_opened opened;
     struct proto_shared *shared;
@@ -59,6 +61,11 @@ int attachment_create(loaderd_stream *stream, const struct offer *offer, struct 
 
 /* Frees it now, or from a thread of its own if the GPU still works on a batch. Takes NULL. */
 void attachment_destroy(struct attachment *attachment);
+
+static inline struct proto_slot *attachment_slot(const struct attachment *attachment, uint32_t slot) {
+    return (struct proto_slot *)(attachment->memories[0].base +
+                                 proto_slot_offset(attachment->slot_rows, slot));
+}
 
 /* Reads what the daemon says of the batch in its slot. */
 int batch_load(loaderd_batch *batch, struct error *err);

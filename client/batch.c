@@ -19,6 +19,8 @@ static bool slot_is_valid(const struct attachment *attachment, const struct prot
         if (slot->slices[i].rows > opened->slice_rows ||
             slot->slices[i].first_row > attachment->slot_rows - slot->slices[i].rows)
             return false;
+    if (opened->flags & PROTO_OPENED_TABLE)
+        return true;
     return slot->epoch < UINT64_MAX && slot->position < opened->epoch_samples &&
            slot->global_valid_rows <= opened->epoch_samples - slot->position;
 }
@@ -26,8 +28,7 @@ static bool slot_is_valid(const struct attachment *attachment, const struct prot
 int batch_load(loaderd_batch *batch, struct error *err) {
     const struct attachment *attachment = batch->attachment;
     uint32_t slice_count = attachment->opened.slice_count;
-    struct proto_slot *shared = (struct proto_slot *)(attachment->memories[0].base +
-                                                      proto_slot_offset(attachment->slot_rows, batch->slot));
+    struct proto_slot *shared = attachment_slot(attachment, batch->slot);
     struct proto_slot slot;
     memcpy(&slot, shared, offsetof(struct proto_slot, slices) + slice_count * sizeof slot.slices[0]);
     if (!slot_is_valid(attachment, &slot))
@@ -37,7 +38,9 @@ int batch_load(loaderd_batch *batch, struct error *err) {
                                        .step = slot.step,
                                        .position = slot.position,
                                        .global_valid_rows = slot.global_valid_rows,
-                                       .last = (slot.flags & PROTO_SLOT_LAST) != 0};
+                                       .last = (slot.flags & PROTO_SLOT_LAST) != 0,
+                                       .slot = batch->slot,
+                                       .ring = attachment->number};
     const uint8_t *valid = proto_slot_valid(shared, attachment->slot_rows);
     uint64_t valid_rows[PROTO_MAX_SHARDS] = {0};
     for (uint32_t i = 0; i < slice_count; i++) {

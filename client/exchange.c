@@ -54,10 +54,10 @@ static int hang_up_explain(int fd, struct error *err) {
     return exchange_failed(-ECONNRESET, err);
 }
 
-int exchange_send(struct connection *connection, struct waiter *waiter, enum proto_type type,
-                  const void *body, size_t body_bytes, struct error *err) {
+static int message_send(struct connection *connection, struct waiter *waiter, enum proto_type type,
+                        const void *body, size_t body_bytes, int fd, struct error *err) {
     int rc;
-    while ((rc = wire_send(connection->fd, type, body, body_bytes, -1)) == -EAGAIN) {
+    while ((rc = wire_send(connection->fd, type, body, body_bytes, fd)) == -EAGAIN) {
         rc = waiter_poll(waiter, connection->fd, POLLOUT, WAITER_FOREVER, err);
         if (rc < 0)
             return rc;
@@ -65,6 +65,15 @@ int exchange_send(struct connection *connection, struct waiter *waiter, enum pro
     if (rc == -EPIPE || rc == -ECONNRESET)
         return hang_up_explain(connection->fd, err);
     return rc < 0 ? exchange_failed(rc, err) : 0;
+}
+
+int exchange_send(struct connection *connection, struct waiter *waiter, enum proto_type type,
+                  const void *body, size_t body_bytes, struct error *err) {
+    return message_send(connection, waiter, type, body, body_bytes, -1, err);
+}
+
+int exchange_send_array(struct connection *connection, struct waiter *waiter, int fd, struct error *err) {
+    return message_send(connection, waiter, PROTO_ARRAY, NULL, 0, fd, err);
 }
 
 int exchange_send_text(struct connection *connection, struct waiter *waiter, const char *text, size_t length,

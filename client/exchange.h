@@ -18,6 +18,7 @@ int exchange_connect(const char *socket, enum exchange_owner owner, struct waite
 
 int exchange_send(struct connection *connection, struct waiter *waiter, enum proto_type type,
                   const void *body, size_t body_bytes, struct error *err);
+int exchange_send_array(struct connection *connection, struct waiter *waiter, int fd, struct error *err);
 int exchange_send_text(struct connection *connection, struct waiter *waiter, const char *text, size_t length,
                        struct error *err);
 

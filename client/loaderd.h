@@ -17,6 +17,8 @@ extern "C" {
 
 typedef struct loaderd_stream loaderd_stream;
 typedef struct loaderd_batch loaderd_batch;
+typedef struct loaderd_array loaderd_array;
+typedef struct loaderd_ring loaderd_ring;
 
 /* CUstream and cudaStream_t, CUevent and cudaEvent_t are pointers to these. */
 struct CUstream_st;
@@ -31,6 +33,8 @@ typedef struct loaderd_options {
      * `total` is 0 when unknown. Returning nonzero ends the open with -ECANCELED. */
     int (*progress)(void *user, const char *what, uint64_t done, uint64_t total);
     void *user;
+    loaderd_array *const *arrays; /* The spec names the Nth as "memory:N", counting from 0. */
+    size_t array_count;
 } loaderd_options;
 
 typedef struct loaderd_stream_info {
@@ -44,6 +48,7 @@ typedef struct loaderd_stream_info {
     uint32_t field_count, shard_count;
     uint32_t slot_count; /* The most batches that can be held at once. */
     const char *warning; /* Something the user should be told, or NULL. */
+    const char *classes; /* A JSON array of the class names by label, or NULL. */
 } loaderd_stream_info;
 
 typedef struct loaderd_field {
@@ -61,6 +66,8 @@ typedef struct loaderd_batch_info {
     uint64_t valid_rows;        /* This consumer's, replicas counted once. */
     uint64_t global_valid_rows; /* Over all ranks. It knows of filler, not of replaced samples. */
     int last;                   /* Nonzero on the last step of an epoch. */
+    /* Batches of a stream that agree in both lie at the same addresses. `ring` grows at each reconnect. */
+    uint32_t slot, ring;
 } loaderd_batch_info;
 
 #define LOADERD_DEVICE_CPU (-1)
@@ -77,6 +84,15 @@ typedef struct loaderd_shard {
 const char *loaderd_error(void);
 const char *loaderd_version(void);
 
+/* Makes an array of zeros in C order, with the samples first and `dtype` as NumPy names it. Fill it through
+ * `data`, which is valid until the first loaderd_open that is given the array. Pages that are never
+ * written take no memory. */
+int loaderd_array_create(const char *dtype, uint32_t ndim, const int64_t *shape, loaderd_array **array,
+                         void **data);
+
+/* Streams that use the array keep it for themselves. Takes NULL. */
+void loaderd_array_destroy(loaderd_array *array);
+
 /* `options` may be NULL. */
 int loaderd_open(const char *spec_json, const loaderd_options *options, loaderd_stream **stream);
 
@@ -92,8 +108,17 @@ const loaderd_field *loaderd_stream_field(const loaderd_stream *stream, uint32_t
  *   -ENODATA    the epoch is over; the next call starts the next one
  *   -ETIMEDOUT  no batch yet
  *   -ENOBUFS    the caller holds every slot; release one
+ *   -EINVAL     a table has no gather to return
  * Any other error is final for the stream. */
 int loaderd_acquire(loaderd_stream *stream, int timeout_ms, loaderd_batch **batch);
+
+/* Asks a table, which is a stream with "max_rows", for the samples `ids`: signed integers of 4 or 8 bytes in
+ * host memory, read before the call returns. loaderd_acquire gives the results in the order asked. Slots
+ * that only await the GPU are waited for. These errors leave the table as it was:
+ *   -ERANGE   an id is negative or too large
+ *   -E2BIG    there are more than "max_rows"
+ *   -ENOBUFS  every slot is held or has a gather that is not yet acquired */
+int loaderd_gather(loaderd_stream *stream, const void *ids, size_t count, size_t id_bytes);
 
 /* These four are valid until the batch is released. An index out of range gives NULL. */
 const loaderd_batch_info *loaderd_batch_describe(const loaderd_batch *batch);
@@ -107,6 +132,14 @@ struct CUevent_st *loaderd_batch_event(const loaderd_batch *batch, uint32_t shar
  * the host), and the slot is reused only after the work now queued on them has run. Pass NULL instead
  * only if no GPU work on the batch is pending. The batch is gone even if the call fails. */
 int loaderd_release(loaderd_batch *batch, struct CUstream_st *const *cu_streams);
+
+/* For callers that cache a view of each slot: keeps all slots of the batch's ring mapped, even past
+ * loaderd_close, until the matching loaderd_ring_drop. It holds no slot, so the bytes mean something only
+ * while a batch lies there. All batches of a ring give the same pointer. Pass a nonzero `gpu_busy` if GPU
+ * work that no release has covered may still use the ring: it is then unmapped only once the context is idle.
+ * Both take NULL. */
+loaderd_ring *loaderd_ring_keep(const loaderd_batch *batch);
+void loaderd_ring_drop(loaderd_ring *ring, int gpu_busy);
 
 /* Gives a descriptor that polls readable while loaderd_acquire has a batch, the end of an epoch or a final
  * error to return. It is the stream's: do not read or close it. */

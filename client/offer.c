@@ -5,6 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "client/array.h"
 #include "client/exchange.h"
 #include "client/gpu.h"
 #include "common/text.h"
@@ -55,6 +56,11 @@ static int offer_add(struct offer *offer, const struct wire_message *message, st
         offer->warning = strdup(text_escape(text, sizeof text, message->error.text));
         return offer->warning ? 0 : error_no_memory(err);
     }
+    if (type == PROTO_CLASSES && !offer->classes.bytes) {
+        offer->classes = offer->fingerprint;
+        offer->fingerprint = (struct wire_text){0};
+        return 0;
+    }
     if (type == PROTO_MEMORY && offer->memory_count < OFFER_MAX_MEMORIES) {
         offer->memory_fds[offer->memory_count] = message->fd;
         offer->memories[offer->memory_count++] = message->memory;
@@ -69,8 +75,11 @@ static int offer_add(struct offer *offer, const struct wire_message *message, st
 static bool opened_is_valid(const struct proto_opened *opened) {
     return opened->slot_count && opened->slot_count <= PROTO_MAX_SLOTS && opened->slice_count &&
            opened->slice_count <= PROTO_MAX_SHARDS && opened->slice_rows <= MAX_SLICE_ROWS &&
-           opened->rank < opened->world && opened->epoch <= INT64_MAX && opened->epoch_samples &&
-           opened->position <= opened->epoch_samples && opened->flags == 0;
+           opened->rank < opened->world && opened->epoch <= INT64_MAX &&
+           opened->position <= opened->epoch_samples &&
+           (opened->flags == PROTO_OPENED_TABLE
+                ? opened->global_rows <= opened->slice_rows * opened->slice_count
+                : opened->flags == 0 && opened->epoch_samples);
 }
 
 static bool fingerprint_is_valid(const struct wire_text *text) {
@@ -134,7 +143,11 @@ int offer_obtain(struct connection *connection, const struct request *request, c
                  struct offer *offer, struct error *err) {
     struct waiter waiter = {.options = options};
     struct wire_message message;
-    int rc = open_send(connection, &waiter, request, err);
+    int rc = 0;
+    for (size_t i = 0; rc == 0 && i < request->array_count; i++)
+        rc = exchange_send_array(connection, &waiter, array_descriptor(request->arrays[i]), err);
+    if (rc == 0)
+        rc = open_send(connection, &waiter, request, err);
     for (bool first = true; rc == 0; first = false) {
         rc = exchange_receive(connection, &waiter, &offer->fingerprint, &message, err);
         if (rc < 0)
@@ -162,6 +175,7 @@ void offer_close_descriptors(struct offer *offer) {
 void offer_clear(struct offer *offer) {
     offer_close_descriptors(offer);
     wire_text_clear(&offer->fingerprint);
+    wire_text_clear(&offer->classes);
     free(offer->warning);
     free(offer->fields);
     *offer = (struct offer){0};

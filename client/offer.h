@@ -11,11 +11,13 @@ struct request {
     char *spec;
     char *directory; /* Absolute. */
     uint64_t job;
+    loaderd_array *arrays[PROTO_MAX_ARRAYS]; /* Sealed, and each with a reference. */
+    size_t array_count;
 };
 
 struct offer {
     struct proto_opened opened;
-    struct wire_text fingerprint;
+    struct wire_text fingerprint, classes;
     char *warning;      /* Or NULL. */
     uint32_t gpu_count; /* As told to the daemon. */
     uint32_t memory_count, field_count, shard_count;

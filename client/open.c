@@ -5,6 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "client/array.h"
 #include "client/identity.h"
 #include "client/last_error.h"
 #include "client/process.h"
@@ -39,6 +40,21 @@ static char *directory_resolve(const char *directory) {
     return asprintf(&path, "%s/%s", current, directory) < 0 ? NULL : path;
 }
 
+static int arrays_hold(struct request *request, const loaderd_options *options, struct error *err) {
+    if (options->array_count > PROTO_MAX_ARRAYS)
+        return error_set(err, -E2BIG, "a stream may have %u arrays in memory, not %zu; join some",
+                         PROTO_MAX_ARRAYS, options->array_count);
+    for (size_t i = 0; i < options->array_count; i++) {
+        if (!options->arrays || !options->arrays[i])
+            return error_set(err, -EINVAL, "loaderd_options: array %zu is NULL; check array_count", i);
+        int rc = array_hold(options->arrays[i], err);
+        if (rc < 0)
+            return rc;
+        request->arrays[request->array_count++] = options->arrays[i];
+    }
+    return 0;
+}
+
 static int stream_describe(loaderd_stream *stream, struct error *err) {
     const struct offer *offer = &stream->offer;
     stream->fields = calloc(offer->field_count, sizeof *stream->fields);
@@ -65,7 +81,8 @@ static int stream_describe(loaderd_stream *stream, struct error *err) {
                                          .field_count = offer->field_count,
                                          .shard_count = offer->shard_count,
                                          .slot_count = opened->slot_count,
-                                         .warning = offer->warning};
+                                         .warning = offer->warning,
+                                         .classes = offer->classes.bytes};
     return 0;
 }
 
@@ -94,13 +111,18 @@ static int stream_start(loaderd_stream *stream, const char *spec_json, const loa
         .spec = strdup(spec_json), .directory = directory_resolve(options.directory), .job = identity_job()};
     if (!stream->request.spec || !stream->request.directory)
         return error_no_memory(err);
-    rc = stream_attach(stream, &options, err);
+    rc = arrays_hold(&stream->request, &options, err);
+    if (rc == 0)
+        rc = stream_attach(stream, &options, err);
     if (rc == 0)
         rc = stream_describe(stream, err);
     if (rc < 0)
         return rc;
     const struct proto_opened *opened = &stream->offer.opened;
-    bool finished = opened->position == opened->epoch_samples;
+    stream->is_table = opened->flags & PROTO_OPENED_TABLE;
+    if (stream->is_table)
+        stream->our_slots = stream->idle_slots = UINT64_MAX >> (PROTO_MAX_SLOTS - opened->slot_count);
+    bool finished = !stream->is_table && opened->position == opened->epoch_samples;
     stream->epoch = opened->epoch + finished;
     stream->position = finished ? 0 : opened->position;
     stream->depth = opened->slot_count;
@@ -121,6 +143,7 @@ int loaderd_open(const char *spec_json, const loaderd_options *options, loaderd_
                              .wake_fd = -1,
                              .lock = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP,
                              .changed = PTHREAD_COND_INITIALIZER,
+                             .slot_freed = PTHREAD_COND_INITIALIZER,
                              .references = 1,
                              .poll_fd = -1};
     struct error err;
@@ -142,6 +165,7 @@ int stream_check_process(const loaderd_stream *stream) {
 
 static void stream_free(loaderd_stream *stream) {
     offer_clear(&stream->offer);
+    pthread_cond_destroy(&stream->slot_freed);
     free(stream->request.spec);
     free(stream->request.directory);
     free(stream->fields);
@@ -164,6 +188,8 @@ void loaderd_close(loaderd_stream *stream) {
     if (!stream || stream->process_generation != process_generation())
         return;
     pump_stop(stream);
+    while (stream->request.array_count)
+        loaderd_array_destroy(stream->request.arrays[--stream->request.array_count]);
     pthread_mutex_lock(&stream->lock);
     connection_close(&stream->connection);
     if (stream->wake_fd >= 0)
@@ -173,6 +199,24 @@ void loaderd_close(loaderd_stream *stream) {
     struct attachment *attachment = stream->attachment;
     stream->attachment = NULL;
     stream_unlock_and_drop(stream, attachment);
+}
+
+loaderd_ring *loaderd_ring_keep(const loaderd_batch *batch) {
+    if (!batch || stream_lock(batch->attachment->stream) < 0)
+        return NULL;
+    struct attachment *attachment = batch->attachment;
+    attachment->references++;
+    attachment->stream->references++;
+    pthread_mutex_unlock(&attachment->stream->lock);
+    return (loaderd_ring *)attachment;
+}
+
+void loaderd_ring_drop(loaderd_ring *ring, int gpu_busy) {
+    struct attachment *attachment = (struct attachment *)ring;
+    if (!attachment || stream_lock(attachment->stream) < 0)
+        return;
+    attachment->maybe_in_use |= gpu_busy != 0;
+    stream_unlock_and_drop(attachment->stream, attachment);
 }
 
 const loaderd_stream_info *loaderd_stream_describe(const loaderd_stream *stream) {

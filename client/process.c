@@ -5,10 +5,11 @@
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
-/* Held across fork, so that no child gets a socket that is not listed. */
+/* Held across fork, so that no child gets a socket that is not listed, or a mapping not yet marked. */
 static pthread_mutex_t sockets_lock = PTHREAD_MUTEX_INITIALIZER;
 static int *sockets; /* Under sockets_lock, as is the count. */
 static size_t socket_count;
@@ -73,6 +74,21 @@ void process_socket_close(int fd) {
         }
     }
     pthread_mutex_unlock(&sockets_lock);
+}
+
+int process_map(int fd, size_t bytes, void **mapping) {
+    pthread_once(&handlers_once, handlers_install);
+    if (!handlers_installed)
+        return -ENOMEM;
+    pthread_mutex_lock(&sockets_lock);
+    void *base = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, 0);
+    int rc = base == MAP_FAILED || madvise(base, bytes, MADV_DONTFORK) < 0 ? -errno : 0;
+    if (rc == 0)
+        *mapping = base;
+    else if (base != MAP_FAILED)
+        munmap(base, bytes);
+    pthread_mutex_unlock(&sockets_lock);
+    return rc;
 }
 
 int process_thread_start(pthread_t *thread, void *(*run)(void *), void *argument, struct error *err) {

@@ -1,5 +1,5 @@
 /* A stream's thread. It queues the batches that the daemon announces, and gives slots back once the GPU has
- * finished with them. It holds the lock across no driver call and no socket call. */
+ * finished with them. It holds the lock across no driver call and no wait. */
 #include <poll.h>
 #include <sys/eventfd.h>
 #include <sys/prctl.h>
@@ -23,6 +23,7 @@ struct pump {
     bool seek_unsent;
     struct proto_seek seek;
     struct proto_release release;
+    int gathers_rc; /* Of the last try to send them. */
 };
 
 void pump_wake(loaderd_stream *stream) {
@@ -127,9 +128,16 @@ static bool pump_collect(struct pump *pump, uint64_t passed, bool *asleep) {
     bool active = passed || stream->fenced_slots;
     pump->pause_ns = active ? FIRST_PAUSE_NS : min_u64(2 * pump->pause_ns, LONGEST_PAUSE_NS);
     pump->fenced_slots |= stream->fenced_slots;
-    pump->release.slots |= stream->idle_slots | passed;
-    stream->our_slots &= ~(stream->idle_slots | passed);
-    stream->fenced_slots = stream->idle_slots = 0;
+    stream->fenced_slots = 0;
+    stream->idle_slots |= passed;
+    if (stream->is_table) {
+        pump->gathers_rc = table_send(stream);
+        stream_announce(stream);
+    } else {
+        pump->release.slots |= stream->idle_slots;
+        stream->our_slots &= ~stream->idle_slots;
+        stream->idle_slots = 0;
+    }
     if (stream->seek_unsent && !pump->seek_unsent) {
         pump->seek = stream->seek;
         pump->seek_unsent = true;
@@ -144,7 +152,7 @@ static bool pump_collect(struct pump *pump, uint64_t passed, bool *asleep) {
 
 /* The seek goes first, lest the daemon fill the released slots with batches that nobody wants. */
 static int pump_send(struct pump *pump, struct error *err) {
-    int fd = pump->stream->connection.fd, rc = 0;
+    int fd = pump->stream->connection.fd, rc = pump->gathers_rc;
     if (pump->seek_unsent) {
         rc = wire_send(fd, PROTO_SEEK, &pump->seek, sizeof pump->seek, -1);
         pump->seek_unsent = rc < 0;
@@ -159,7 +167,7 @@ static int pump_send(struct pump *pump, struct error *err) {
 }
 
 static int pump_wait(struct pump *pump, bool asleep, struct error *err) {
-    bool unsent = pump->seek_unsent || pump->release.slots;
+    bool unsent = pump->seek_unsent || pump->release.slots || pump->gathers_rc;
     struct pollfd watched[] = {
         {.fd = pump->stream->connection.fd, .events = unsent ? POLLIN | POLLOUT : POLLIN},
         {.fd = pump->stream->wake_fd, .events = POLLIN}};

@@ -14,12 +14,15 @@ static bool stream_has_news(const loaderd_stream *stream) {
 }
 
 static bool stream_would_block(const loaderd_stream *stream) {
-    return !stream_has_news(stream) && stream->held_count < stream->depth;
+    return !stream_has_news(stream) &&
+           (stream->is_table ? stream->gather_count > 0 : stream->held_count < stream->depth);
 }
 
 void stream_announce(loaderd_stream *stream) {
     if (stream->waiter_count && !stream_would_block(stream))
         pthread_cond_broadcast(&stream->changed);
+    if (stream->is_table)
+        pthread_cond_broadcast(&stream->slot_freed);
     if (stream->poll_fd < 0 || stream->poll_readable == stream_has_news(stream))
         return;
     eventfd_t count;
@@ -33,7 +36,8 @@ void stream_fail(loaderd_stream *stream, const struct error *err) {
         return;
     stream->failure = *err;
     /* Callers would take these for passing states, and try again for ever. */
-    if (err->code == -ENODATA || err->code == -ETIMEDOUT || err->code == -ENOBUFS)
+    if (err->code == -ENODATA || err->code == -ETIMEDOUT || err->code == -ENOBUFS ||
+        (stream->is_table && (err->code == -EINVAL || err->code == -ERANGE || err->code == -E2BIG)))
         stream->failure.code = -EIO;
     stream_announce(stream);
     pump_wake(stream);
@@ -73,23 +77,30 @@ static int epoch_over(loaderd_stream *stream) {
     return last_error_set(-ENODATA, "the epoch is over; acquire again to start the next");
 }
 
+static int position_advance(loaderd_stream *stream, const loaderd_batch_info *next, struct error *err) {
+    if (next->epoch != stream->epoch || next->position != stream->position)
+        return exchange_invalid(err, "a batch out of order");
+    stream->epoch_ended = next->last;
+    stream->epoch += stream->epoch_ended;
+    stream->position = next->last ? 0 : next->position + next->global_valid_rows;
+    return 0;
+}
+
 static int queue_take(loaderd_stream *stream, loaderd_batch **out) {
-    const loaderd_batch_info *next = &stream->queue[stream->queue_first]->info;
+    const loaderd_batch *next = stream->queue[stream->queue_first];
     /* What was left of the epoch was a dropped tail. */
-    if (next->epoch == stream->epoch + 1 && next->position == 0) {
+    if (!stream->is_table && next->info.epoch == stream->epoch + 1 && next->info.position == 0) {
         stream->epoch++;
         stream->position = 0;
         return epoch_over(stream);
     }
-    if (next->epoch != stream->epoch || next->position != stream->position) {
-        int rc = exchange_invalid(last_error(), "a batch out of order");
+    int rc = stream->is_table ? table_take(stream, next, last_error())
+                              : position_advance(stream, &next->info, last_error());
+    if (rc < 0) {
         stream->queue_count = 0;
         stream_fail(stream, last_error());
         return rc;
     }
-    stream->epoch_ended = next->last;
-    stream->epoch += stream->epoch_ended;
-    stream->position = next->last ? 0 : next->position + next->global_valid_rows;
     stream->held_count++;
     stream->references++;
     stream->attachment->references++;
@@ -105,13 +116,15 @@ static int stream_take(loaderd_stream *stream, loaderd_batch **out) {
         return queue_take(stream, out);
     if (stream->failure.code)
         return last_error_keep(&stream->failure);
-    if (stream->held_count >= stream->depth)
+    if (stream->is_table && !stream->gather_count)
+        return last_error_set(-EINVAL, "this table has no gather to return; ask for one first");
+    if (!stream->is_table && stream->held_count >= stream->depth)
         return last_error_set(-ENOBUFS, "all %u slots are held; release a batch first, or raise \"prefetch\"",
                               stream->depth);
     return last_error_set(-ETIMEDOUT, "no batch is ready yet; acquire again");
 }
 
-static int stream_lock(loaderd_stream *stream) {
+int stream_lock(loaderd_stream *stream) {
     int rc = stream_check_process(stream);
     if (rc == 0)
         pthread_mutex_lock(&stream->lock);
@@ -139,6 +152,10 @@ static void slot_return(loaderd_stream *stream, const loaderd_batch *batch) {
     struct proto_release release = {.slots = BIT(batch->slot)};
     if (batch->fenced_shards) {
         stream->fenced_slots |= release.slots;
+    } else if (stream->is_table) {
+        stream->idle_slots |= release.slots;
+        stream_announce(stream);
+        return;
     } else if (stream->seek_unsent ||
                wire_send(stream->connection.fd, PROTO_RELEASE, &release, sizeof release, -1) < 0) {
         stream->idle_slots |= release.slots;
@@ -197,10 +214,15 @@ void loaderd_tell(loaderd_stream *stream, uint64_t *epoch, uint64_t *position) {
         pthread_mutex_unlock(&stream->lock);
 }
 
+static int table_refuse(void) {
+    return last_error_set(-EINVAL, "a table has no order, so no state to save or position to seek; "
+                                   "use a stream with a batch size for that");
+}
+
 int loaderd_state(loaderd_stream *stream, char *json, size_t json_bytes) {
     if (!stream || !json)
         return last_error_null();
-    int rc = stream_check_process(stream);
+    int rc = stream->is_table ? table_refuse() : stream_check_process(stream);
     if (rc < 0)
         return rc;
     uint64_t epoch, position;
@@ -241,6 +263,8 @@ static int stream_move(loaderd_stream *stream, uint64_t epoch, uint64_t position
 int loaderd_seek(loaderd_stream *stream, uint64_t epoch, uint64_t position) {
     if (!stream)
         return last_error_null();
+    if (stream->is_table)
+        return table_refuse();
     uint64_t epoch_samples = stream->info.epoch_samples;
     bool finished = position == epoch_samples;
     if (position > epoch_samples)
