@@ -19,9 +19,11 @@ include mk/libraries.mk
 include mk/deps.mk
 include mk/cuda.mk
 include mk/programs.mk
+-include mk/python.mk
 include mk/tests.mk
 include mk/lint.mk
 include mk/install.mk
+include $(wildcard mk/bench.mk mk/fuzz.mk)
 
 .PHONY: demo clean
 # DATA reaches the script through the environment, so that the shell leaves the path alone.

@@ -8,5 +8,6 @@ ifndef CUDA_INCLUDE
 CUDA_INCLUDE := $(or $(shell scripts/cuda-headers.sh find $(CUDA_SEARCH)),$(FETCHED_CUDA_INCLUDE))
 endif
 
-$(FETCHED_CUDA_INCLUDE)/cuda.h:
+$(FETCHED_CUDA_INCLUDE)/cuda.h: scripts/cuda-headers.sh
 	@PYTHON='$(PYTHON)' scripts/cuda-headers.sh fetch $(@D)
+	@touch $@

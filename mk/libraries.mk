@@ -2,12 +2,17 @@
 # A row is PKG-CONFIG-NAME:DEBIAN-PACKAGE.
 
 JSON_LIBRARY := jansson:libjansson-dev
+PNG_LIBRARY := libpng:libpng-dev
 TEST_LIBRARY := criterion:libcriterion-dev
 
 DAEMON_LIBRARIES := $(JSON_LIBRARY)
 DAEMON_LIBRARIES += libuv:libuv1-dev
 DAEMON_LIBRARIES += libxxhash:libxxhash-dev
 DAEMON_LIBRARIES += zlib:zlib1g-dev
+DAEMON_LIBRARIES += liburing:liburing-dev
+DAEMON_LIBRARIES += libjpeg:libjpeg-dev
+DAEMON_LIBRARIES += $(PNG_LIBRARY)
+DAEMON_LIBRARIES += libwebp:libwebp-dev
 
 library_names = $(foreach row,$1,$(firstword $(subst :, ,$(row))))
 library_cflags = $(patsubst -I%,-isystem %,$(shell $(PKG_CONFIG) --cflags $(call library_names,$1) 2>/dev/null || true))

@@ -51,7 +51,7 @@ $(BUILD)/loaderd: $(DAEMON_OBJECTS) $(SHARED_OBJECTS) $(LINK_SETTINGS)
 	$(call link,$(call libs,$(DAEMON_LIBRARIES)))
 
 $(BUILD)/loaderctl: $(CTL_OBJECTS) $(CLIENT_OBJECTS) $(SHARED_OBJECTS) $(LINK_SETTINGS)
-	$(call link,$(call libs,$(JSON_LIBRARY)))
+	$(call link,$(call libs,$(JSON_LIBRARY) $(PNG_LIBRARY)))
 
 # nodelete: the library's thread may outlive a dlclose.
 LIBRARY_LDFLAGS := -shared -Wl,-soname,$(SONAME),--version-script=mk/libloaderd.map,-z,nodelete,-z,defs

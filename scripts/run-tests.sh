@@ -44,9 +44,14 @@ else
     pytest_marks=
 fi
 
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+export XDG_CACHE_HOME=$scratch/cache
+export PYTHONPATH=$LOADERD_BUILD/python
+
 # An embedded daemon has no terminal and no parent that waits for it, so its reports can only come as files.
-reports=$(mktemp -d)
-trap 'rm -rf "$reports"' EXIT
+reports=$scratch/reports
+mkdir "$reports"
 # Beside ASan, GCC's UBSan ignores log_path: it aborts instead, and ASan logs the abort with its stack.
 logging=log_path=$reports/report:allocator_may_return_null=1
 sanitizers=("ASAN_OPTIONS=$logging:handle_abort=1:${ASAN_OPTIONS:-}"
