@@ -9,7 +9,8 @@
 #include <unistd.h>
 
 #include "common/util.h"
-#include "daemon/budget.h"
+#include "daemon/machine.h"
+#include "daemon/source/residency.h"
 
 #ifndef MADV_POPULATE_READ
 #define MADV_POPULATE_READ 22 /* Linux 5.14; older kernels refuse it, and faults do the work. */
@@ -27,6 +28,7 @@ static struct content *buckets[1U << BUCKET_BITS]; /* Under table_lock, as are t
 static struct quota mapping_quota, descriptor_quota;
 
 void content_set_budgets(uint64_t mappings, uint64_t descriptors) {
+    budget_set_limit(&cache_budget, machine_memory_bytes() / 4 * 3); /* The trainer needs some too. */
     pthread_mutex_lock(&table_lock);
     mapping_quota.allowed = mappings;
     descriptor_quota.allowed = descriptors;
@@ -90,9 +92,12 @@ void content_release(struct content *content) {
         close(content->fd);
         quota_return(&descriptor_quota);
     }
+    if (atomic_load_explicit(&content->may_cache, memory_order_relaxed))
+        budget_return(&cache_budget, content->bytes);
     budget_return(&host_budget, content->reserved_bytes);
     pthread_mutex_destroy(&content->load_lock);
     free(content->prepared);
+    free(content->index);
     free(content);
 }
 
@@ -127,24 +132,44 @@ static int content_keep_descriptor(struct content *content, int fd, bool needed)
     return rc;
 }
 
-int content_load(struct content *content, int fd, bool has_path) {
-    int rc = 0;
-    pthread_mutex_lock(&content->load_lock);
-    if (!content->loaded) {
-        content->bytes = content->key.file_bytes;
-        rc = content_map(content, fd);
-        if (rc == 0 && !content->map)
-            rc = content_keep_descriptor(content, fd, !has_path);
-        content->loaded = rc == 0;
+static int content_hold(struct content *content, int fd, bool has_path) {
+    content->bytes = content->key.file_bytes;
+    content->on_disk = has_path;
+    int rc = content_map(content, fd);
+    if (rc == 0 && (has_path || !content->map))
+        rc = content_keep_descriptor(content, fd, !has_path);
+    if (rc < 0)
+        return rc;
+    atomic_store_explicit(&content->cold, !content->map, memory_order_relaxed);
+    if (has_path) {
+        content_tune_descriptor(content, fd);
+        residency_guess(content, fd);
     }
+    return 0;
+}
+
+int content_load(struct content *content, int fd, bool has_path) {
+    pthread_mutex_lock(&content->load_lock);
+    int rc = content->loaded ? 0 : content_hold(content, fd, has_path);
+    content->loaded = rc == 0;
     pthread_mutex_unlock(&content->load_lock);
     return rc;
 }
 
 /* Advice only saves time, so here and below a refusal changes nothing. */
+void content_tune_descriptor(const struct content *content, int fd) {
+    (void)fcntl(fd, F_SETFL, 0); /* Under O_NONBLOCK, io_uring may refuse to wait for the disk. */
+    if (atomic_load_explicit(&content->random, memory_order_relaxed))
+        (void)posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
+}
+
 void content_expect_random(struct content *content) {
-    if (content->map && !atomic_exchange_explicit(&content->random, true, memory_order_relaxed))
+    if (atomic_exchange_explicit(&content->random, true, memory_order_relaxed))
+        return;
+    if (content->map)
         (void)madvise((void *)content->map, content->bytes, MADV_RANDOM);
+    if (content->on_disk && content->fd >= 0)
+        content_tune_descriptor(content, content->fd);
 }
 
 static bool content_first_touch(struct content *content, uint64_t offset) {
@@ -171,8 +196,4 @@ void content_prepare(struct content *content, uint64_t offset, uint64_t bytes) {
         for (uint64_t done = 0; done < bytes; done += CONTENT_PREPARE_BYTES)
             (void)madvise(start + done, min_u64(bytes - done, CONTENT_PREPARE_BYTES), MADV_WILLNEED);
     (void)madvise(start, bytes, MADV_POPULATE_READ);
-}
-
-const char *content_read_method(const struct content *content) {
-    return content->map ? "mapping" : "pread";
 }

@@ -14,6 +14,7 @@
 
 /* O_NONBLOCK means nothing to a regular file, but a pipe may have taken its place since the stat. */
 #define OPEN_FLAGS (O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK)
+#define STAMP_TICK_NS (20 * NS_PER_MS) /* Changes closer than this may get the same time stamp. */
 #define BUFFER_STEP_BYTES (256 * KIB)
 
 static uint64_t time_ns(struct timespec time) {
@@ -164,6 +165,26 @@ int file_verify(const struct file *file, struct error *err) {
     if (stat(file->path, &status) < 0)
         return file_lookup_failed(file, -errno, err);
     return file_compare(file, &status, err);
+}
+
+uint64_t file_date_ns(void) {
+    struct timespec date;
+    return clock_gettime(CLOCK_REALTIME_COARSE, &date) == 0 ? time_ns(date) : 0;
+}
+
+/* Moving, deleting or replacing a file sets its ctime, so the descriptor tells when the path needs a look. */
+int file_verify_quickly(const struct file *file, uint64_t date_ns, struct error *err) {
+    int fd = file->content->fd;
+    if (file->sealed || fd < 0)
+        return file_verify(file, err);
+    struct stat status;
+    uint64_t seen_ns = atomic_load_explicit(&file->path_seen_ns, memory_order_relaxed);
+    if (date_ns - seen_ns < NS_PER_S && fstat(fd, &status) == 0 &&
+        time_ns(status.st_ctim) + STAMP_TICK_NS < seen_ns)
+        return file_compare(file, &status, err);
+    int rc = file_verify(file, err);
+    atomic_store_explicit(&((struct file *)file)->path_seen_ns, rc == 0 ? date_ns : 0, memory_order_relaxed);
+    return rc;
 }
 
 static int read_failed(const char *path, int code, struct error *err) {

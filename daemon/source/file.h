@@ -4,10 +4,11 @@
 #include "daemon/source/content.h"
 #include "daemon/source/dataset.h"
 
-/* Fixed once open. */
+/* Fixed once open, but for the hint. */
 struct file {
     struct content *content;
-    bool sealed; /* An array in memory: it cannot change, and `path` is only its name. */
+    _Atomic uint64_t path_seen_ns; /* The date when the path last led to the content. A hint, so relaxed. */
+    bool sealed;                   /* An array in memory: it cannot change, and `path` is only its name. */
     char path[];
 };
 
@@ -21,6 +22,11 @@ void file_close(struct file *file); /* Takes NULL. */
 
 /* -ESTALE unless the path still leads to the same version. Bytes count only if this passes afterwards. */
 int file_verify(const struct file *file, struct error *err);
+
+/* As file_verify, but cheaper. The bytes are vouched for just as well, though a change that leaves the file
+ * itself alone, such as a moved folder, may show a second late. `date_ns` is a recent file_date_ns. */
+int file_verify_quickly(const struct file *file, uint64_t date_ns, struct error *err);
+uint64_t file_date_ns(void);
 
 /* Explains a read that failed with `code`: as -ESTALE if the file has changed. */
 int file_read_failed(const struct file *file, int code, struct error *err);

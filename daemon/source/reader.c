@@ -4,14 +4,24 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
+#include "common/util.h"
+#include "daemon/source/engine.h"
 #include "daemon/source/guard.h"
+#include "daemon/source/residency.h"
 
 #define MAX_SPANS 512U
 #define TOUCHED_BITS 13
 #define TOUCHED_SLOTS (1U << TOUCHED_BITS)
 #define MAX_TOUCHED (TOUCHED_SLOTS / 2)
+
+/* From a task's first read to reader_finish. */
+struct stint {
+    bool begun;
+    bool asked; /* It asked for input by system calls, so not all input is the mappings' doing. */
+    struct charges before;
+    uint64_t read_ns;
+};
 
 struct reader {
     /* Stored with release by the owner and loaded with acquire by reader_reading. The owner clears it under
@@ -26,10 +36,11 @@ struct reader {
     struct span spans[MAX_SPANS]; /* Waiting for `gather`. */
     size_t span_count;
     gather_fn *gather;
+    bool swapping; /* The fill has met a swapped array. */
     struct file_buffer loaded;
 
-    const struct file *borrowed; /* A file with neither mapping nor descriptor, open for the moment. */
-    int borrowed_fd;
+    struct engine *engine;
+    struct stint stint;
 
     const struct file *touched[TOUCHED_SLOTS]; /* A hash set. */
     uint16_t touched_slots[MAX_TOUCHED];
@@ -38,15 +49,21 @@ struct reader {
 
 struct reader *reader_create(void) {
     struct reader *reader = calloc(1, sizeof(*reader));
-    if (reader)
-        reader->reading_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-    return reader;
+    if (!reader)
+        return NULL;
+    reader->reading_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    reader->engine = engine_create(&reader->reading);
+    if (reader->engine)
+        return reader;
+    reader_destroy(reader);
+    return NULL;
 }
 
 void reader_destroy(struct reader *reader) {
     if (!reader)
         return;
     pthread_mutex_destroy(&reader->reading_lock);
+    engine_destroy(reader->engine);
     free(reader->loaded.data);
     free(reader);
 }
@@ -79,23 +96,67 @@ static int reader_flush(struct reader *reader, struct error *err) {
     return rc;
 }
 
+/* Gives the time, for stint_pause. */
+static uint64_t stint_resume(struct stint *stint) {
+    if (!stint->begun)
+        *stint = (struct stint){.begun = true, .before = charges_now()};
+    return now_ns();
+}
+
+static void stint_pause(struct stint *stint, uint64_t resumed_ns) {
+    stint->read_ns += now_ns() - resumed_ns;
+}
+
+/* The kernel charges the thread, not the file, so all the files of a task share one verdict. */
+static void reader_learn(struct reader *reader) {
+    struct stint *stint = &reader->stint;
+    if (!stint->begun)
+        return;
+    stint->begun = false;
+    struct charges after = charges_now();
+    bool faulted = after.major_faults != stint->before.major_faults;
+    bool input = after.input_blocks != stint->before.input_blocks;
+    if (faulted || input || (stint->asked && after.sleeps != stint->before.sleeps))
+        atomic_fetch_add_explicit(&reader->storage_ns, stint->read_ns, memory_order_relaxed);
+    else if (!stint->asked)
+        return;
+    for (size_t i = 0; i < reader->touched_count; i++) {
+        struct content *content = reader->touched[reader->touched_slots[i]]->content;
+        if (content_is_cold(content))
+            residency_engine_done(content, faulted || input);
+        else if (faulted || (input && !stint->asked))
+            residency_mapping_missed(content);
+    }
+}
+
 static int reader_verify(struct reader *reader, struct error *err) {
     int rc = 0;
+    uint64_t date_ns = file_date_ns();
     for (size_t i = 0; i < reader->touched_count; i++) {
         const struct file **slot = &reader->touched[reader->touched_slots[i]];
         reader_announce(reader, *slot);
         if (rc == 0)
-            rc = file_verify(*slot, err);
+            rc = file_verify_quickly(*slot, date_ns, err);
         *slot = NULL;
     }
     reader->touched_count = 0;
     return rc;
 }
 
+/* Completes all that was begun, given the result so far. */
+static int reader_settle(struct reader *reader, int rc, struct error *err) {
+    if (rc == 0)
+        rc = reader_flush(reader, err);
+    if (!reader->stint.asked)
+        return rc;
+    rc = engine_drain(reader->engine, rc, err);
+    return rc;
+}
+
 /* Notes a file that is about to be read. */
 static int reader_touch(struct reader *reader, const struct file *file, struct error *err) {
     if (reader->touched_count == MAX_TOUCHED) {
-        int rc = reader_flush(reader, err);
+        int rc = reader_settle(reader, 0, err);
         if (rc == 0)
             rc = reader_verify(reader, err);
         if (rc < 0)
@@ -109,26 +170,6 @@ static int reader_touch(struct reader *reader, const struct file *file, struct e
         reader->touched_slots[reader->touched_count++] = (uint16_t)slot;
     }
     return 0;
-}
-
-static void reader_return_descriptor(struct reader *reader) {
-    if (reader->borrowed)
-        close(reader->borrowed_fd);
-    reader->borrowed = NULL;
-}
-
-static int reader_range(struct reader *reader, const struct file *file, uint64_t offset, uint64_t bytes,
-                        uint8_t *to, struct error *err) {
-    if (file->content->map || file->content->fd >= 0)
-        return file_read(file, offset, bytes, to, err);
-    if (reader->borrowed != file) {
-        reader_return_descriptor(reader);
-        reader->borrowed_fd = file_reopen(file, err);
-        if (reader->borrowed_fd < 0)
-            return reader->borrowed_fd;
-        reader->borrowed = file;
-    }
-    return file_pread(file, reader->borrowed_fd, offset, bytes, to, err);
 }
 
 /* memcpy, but without a call for the sizes that elements have. */
@@ -171,8 +212,8 @@ static void fortran_gather(void *argument) {
         if (map)
             element_copy(extent->to + done, map + offset, item_bytes);
         else
-            job->rc =
-                reader_range(job->reader, extent->file, offset, item_bytes, extent->to + done, job->err);
+            job->rc = engine_pread(job->reader->engine, extent->file, offset, item_bytes, extent->to + done,
+                                   job->err);
         for (uint32_t dim = type->ndim; dim-- > 0;) {
             offset += stride[dim];
             if (++index[dim] < type->shape[dim])
@@ -208,49 +249,69 @@ static void bytes_swap(uint8_t *data, uint64_t bytes, enum dtype dtype) {
     }
 }
 
-/* Everything that a gather cannot do. */
-static int reader_extent(struct reader *reader, const struct extent *extent, struct error *err) {
-    const struct array *encoded = extent->encoded;
-    int rc;
+static int reader_fortran(struct reader *reader, const struct extent *extent, struct error *err) {
+    struct fortran_read job = {.reader = reader, .extent = extent, .err = err};
     reader_announce(reader, extent->file);
-    if (encoded && encoded->fortran) {
-        struct fortran_read job = {.reader = reader, .extent = extent, .err = err};
-        rc = reader_guard(reader, fortran_gather, &job, err);
-        if (rc == 0)
-            rc = job.rc;
-    } else {
-        rc = reader_range(reader, extent->file, extent->offset, extent->bytes, extent->to, err);
-    }
-    if (rc == 0 && encoded && encoded->swapped)
-        bytes_swap(extent->to, extent->bytes, encoded->type.dtype);
-    return rc;
+    int rc = reader_guard(reader, fortran_gather, &job, err);
+    return rc < 0 ? rc : job.rc;
 }
 
 static inline int reader_add(struct reader *reader, const struct extent *extent, struct error *err) {
-    struct content *content = extent->file->content;
-    if (extent->bytes >= CONTENT_PREPARE_BYTES && !(extent->encoded && extent->encoded->fortran)) {
-        reader_announce(reader, extent->file);
+    const struct file *file = extent->file;
+    struct content *content = file->content;
+    if (extent->encoded) {
+        reader->swapping |= extent->encoded->swapped;
+        if (extent->encoded->fortran)
+            return reader_fortran(reader, extent, err);
+    }
+    if (content_is_cold(content)) {
+        reader->stint.asked = true;
+        return engine_add(reader->engine, file, extent->offset, extent->bytes, extent->to, err);
+    }
+    if (extent->bytes >= CONTENT_PREPARE_BYTES) {
+        reader_announce(reader, file);
         content_prepare(content, extent->offset, extent->bytes);
     }
-    if (!content->map || extent->encoded || !reader->gather)
-        return reader_extent(reader, extent, err);
+    if (!reader->gather || extent->encoded) { /* Streaming stores would leave the swap to miss the cache. */
+        reader_announce(reader, file);
+        return file_read(file, extent->offset, extent->bytes, extent->to, err);
+    }
     reader->spans[reader->span_count++] =
-        (struct span){content->map + extent->offset, extent->to, extent->bytes, extent->file};
+        (struct span){content->map + extent->offset, extent->to, extent->bytes, file};
     return reader->span_count == MAX_SPANS ? reader_flush(reader, err) : 0;
 }
 
 int reader_fill(struct reader *reader, const struct extent *extents, size_t count, gather_fn *gather,
                 struct error *err) {
     int rc = 0;
+    uint64_t resumed_ns = stint_resume(&reader->stint);
     reader->gather = gather;
     reader->span_count = 0;
+    reader->swapping = false;
     for (size_t i = 0; i < count && rc == 0; i++) {
         if (i == 0 || extents[i].file != extents[i - 1].file)
             rc = reader_touch(reader, extents[i].file, err);
         if (rc == 0 && extents[i].bytes)
             rc = reader_add(reader, &extents[i], err);
     }
-    return rc < 0 ? rc : reader_flush(reader, err);
+    rc = reader_settle(reader, rc, err);
+    stint_pause(&reader->stint, resumed_ns);
+    for (size_t i = 0; reader->swapping && i < count && rc == 0; i++)
+        if (extents[i].encoded && extents[i].encoded->swapped)
+            bytes_swap(extents[i].to, extents[i].bytes, extents[i].encoded->type.dtype);
+    return rc;
+}
+
+void reader_expect(struct reader *reader, const struct extent *extents, size_t count) {
+    uint64_t resumed_ns = stint_resume(&reader->stint);
+    for (const struct extent *extent = extents; extent < extents + count; extent++) {
+        if (extent->bytes && content_is_cold(extent->file->content) &&
+            !(extent->encoded && extent->encoded->fortran)) {
+            reader->stint.asked = true;
+            engine_expect(reader->engine, extent->file, extent->offset, extent->bytes);
+        }
+    }
+    stint_pause(&reader->stint, resumed_ns);
 }
 
 static void reader_announce_path(struct reader *reader, const char *path) {
@@ -261,9 +322,12 @@ static void reader_announce_path(struct reader *reader, const char *path) {
 
 int reader_load(struct reader *reader, const char *path, uint64_t max_bytes, const uint8_t **data,
                 uint64_t *bytes, struct error *err) {
+    uint64_t resumed_ns = stint_resume(&reader->stint);
+    reader->stint.asked = true;
     reader_announce_path(reader, path);
     int rc = file_load(path, max_bytes, &reader->loaded, err);
     reader_announce_path(reader, NULL);
+    stint_pause(&reader->stint, resumed_ns);
     *data = reader->loaded.data;
     *bytes = reader->loaded.bytes;
     return rc;
@@ -274,7 +338,8 @@ uint64_t reader_storage_ns(const struct reader *reader) {
 }
 
 int reader_finish(struct reader *reader, int rc, struct error *err) {
-    reader_return_descriptor(reader);
+    engine_rest(reader->engine);
+    reader_learn(reader);
     int verdict = reader_verify(reader, err);
     pthread_mutex_lock(&reader->reading_lock);
     reader_announce(reader, NULL);

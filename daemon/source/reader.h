@@ -1,5 +1,5 @@
-/* The one place where ranges of files become bytes. A read engine plugs into reader_fill, which is given
- * many ranges at once: today it copies from mappings, and calls pread for files that have none. */
+/* The one place where ranges of files become bytes: copied from the mapping where the file is in memory,
+ * and read by an engine where it is not. The more ranges a fill is given, the deeper the disk's queue. */
 #pragma once
 
 #include "daemon/source/array.h"
@@ -34,6 +34,9 @@ void reader_destroy(struct reader *reader); /* Takes NULL. */
 /* Writes each extent in C order and native byte order. Without `gather`, mappings are not treated apart. */
 int reader_fill(struct reader *reader, const struct extent *extents, size_t count, gather_fn *gather,
                 struct error *err);
+
+/* For a task that will read these extents in many small fills: starts the cold ones now. Ignores `to`. */
+void reader_expect(struct reader *reader, const struct extent *extents, size_t count);
 
 /* file_load into the reader's own buffer, which holds the bytes until the next call. */
 int reader_load(struct reader *reader, const char *path, uint64_t max_bytes, const uint8_t **data,
