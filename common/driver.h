@@ -23,6 +23,7 @@
     X(cuDeviceGet, 2000, REQUIRED)                                                                           \
     X(cuDeviceGetCount, 2000, REQUIRED)                                                                      \
     X(cuDeviceGetName, 2000, REQUIRED)                                                                       \
+    X(cuDeviceGetPCIBusId, 4010, REQUIRED)                                                                   \
     X(cuDeviceGetUuid, 11040, REQUIRED)                                                                      \
     X(cuDeviceGetAttribute, 2000, REQUIRED)                                                                  \
     X(cuDeviceTotalMem, 3020, REQUIRED)                                                                      \

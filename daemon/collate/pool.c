@@ -6,8 +6,9 @@
 #include "common/util.h"
 #include "daemon/log.h"
 #include "daemon/thread.h"
+#include "daemon/topology.h"
 
-#define MAX_THREADS (4 * POOL_MAX_WORKERS)
+#define MAX_THREADS (16 * POOL_MAX_WORKERS)
 #define STUCK_NS NS_PER_S
 #define WATCH_NS (STUCK_NS / 4)
 /* Each worker that finds work wakes this many more, so that no single thread pays for waking them all. */
@@ -18,9 +19,10 @@ struct worker {
     struct collate_scratch *scratch;
     sem_t wake;
     /* Under pool.lock. */
-    struct pool_lane *lane; /* Of the task in progress. */
+    struct pool_lane *lane; /* Of the task in progress, unless that only waits. */
     uint64_t started_ns;
     bool stuck;
+    int node;
 };
 
 static struct {
@@ -30,8 +32,9 @@ static struct {
     struct worker *workers[MAX_THREADS];
     struct worker *idle[MAX_THREADS]; /* A stack: the worker that slept last has the warmest cache. */
     uint32_t worker_count, idle_count;
-    uint32_t size, busy, stuck, waking;
-    uint64_t waiting;
+    uint32_t size, busy, stuck, waking; /* `busy` and `stuck` leave out waiters. */
+    uint32_t waiters;
+    uint64_t waiting[2]; /* Calls not yet started: of ordinary lanes, and of lanes with waiters. */
     pthread_t watcher;
     bool watcher_started, watcher_asleep, stopping;
 } pool = {.lock = PTHREAD_MUTEX_INITIALIZER,
@@ -39,12 +42,23 @@ static struct {
           .watcher_wake = PTHREAD_COND_INITIALIZER,
           .lanes = TAILQ_HEAD_INITIALIZER(pool.lanes)};
 
+static struct worker *idle_take(int node) {
+    uint32_t top = --pool.idle_count;
+    uint32_t place = top;
+    while (node != NODE_ANY && place > 0 && pool.idle[place]->node != node)
+        place--;
+    struct worker *worker = pool.idle[place];
+    pool.idle[place] = pool.idle[top];
+    return worker;
+}
+
 static void unlock_and_wake(void) {
     struct worker *woken[WAKE_FAN_OUT];
     size_t count = 0;
-    while (count < WAKE_FAN_OUT && pool.idle_count && pool.waking < pool.waiting &&
-           pool.busy + pool.waking < pool.size + pool.stuck) {
-        woken[count++] = pool.idle[--pool.idle_count];
+    uint32_t room = pool.size + pool.stuck - (uint32_t)min_u64(pool.busy, pool.size + pool.stuck);
+    uint64_t wanted = min_u64(pool.waiting[false], room) + pool.waiting[true];
+    while (count < WAKE_FAN_OUT && pool.idle_count && pool.waking < wanted) {
+        woken[count++] = idle_take(TAILQ_FIRST(&pool.lanes)->node);
         pool.waking++;
     }
     pthread_mutex_unlock(&pool.lock);
@@ -52,16 +66,25 @@ static void unlock_and_wake(void) {
         sem_post(&woken[--count]->wake);
 }
 
+static bool lane_may_run(const struct pool_lane *lane) {
+    if (lane->waiters)
+        return lane->running < lane->waiters;
+    return lane->running < pool.size && pool.busy < pool.size + pool.stuck;
+}
+
+static bool lane_is_needier(const struct pool_lane *a, const struct pool_lane *b) {
+    return a->running * (b->extra_weight + 1) < b->running * (a->extra_weight + 1);
+}
+
+/* Among equals, the one whose turn it is. */
 static struct pool_lane *lane_choose(void) {
-    if (pool.busy >= pool.size + pool.stuck)
-        return NULL;
     struct pool_lane *best = NULL;
     struct pool_lane *lane;
     TAILQ_FOREACH (lane, &pool.lanes, link) {
-        if (lane->running == 0)
-            return lane;
-        if (lane->running < (best ? best->running : pool.size))
+        if (lane_may_run(lane) && (!best || lane_is_needier(lane, best)))
             best = lane;
+        if (best && best->running == 0)
+            break;
     }
     return best;
 }
@@ -71,7 +94,9 @@ static void task_begin(struct worker *worker, struct pool_lane *lane) {
     if (--lane->waiting)
         TAILQ_INSERT_TAIL(&pool.lanes, lane, link);
     lane->running++;
-    pool.waiting--;
+    pool.waiting[lane->waiters > 0]--;
+    if (lane->waiters)
+        return;
     pool.busy++;
     worker->lane = lane;
     worker->started_ns = now_ns();
@@ -81,13 +106,14 @@ static void task_begin(struct worker *worker, struct pool_lane *lane) {
     }
 }
 
-static void task_end(struct worker *worker) {
-    if (--worker->lane->running == 0)
+static void task_end(struct worker *worker, struct pool_lane *lane) {
+    if (--lane->running == 0)
         pthread_cond_broadcast(&pool.lane_idle);
-    pool.busy--;
+    pool.busy -= worker->lane != NULL;
     pool.stuck -= worker->stuck;
     worker->stuck = false;
     worker->lane = NULL;
+    worker->node = topology_thread_node();
 }
 
 static void worker_sleep(struct worker *worker) {
@@ -112,7 +138,7 @@ static void *worker_main(void *argument) {
         unlock_and_wake();
         lane->run(lane, worker->scratch);
         pthread_mutex_lock(&pool.lock);
-        task_end(worker);
+        task_end(worker, lane);
     }
     pthread_mutex_unlock(&pool.lock);
     return NULL;
@@ -124,11 +150,12 @@ static void worker_destroy(struct worker *worker) {
     free(worker);
 }
 
-static int workers_add(uint32_t wanted, struct error *err) {
-    while (pool.worker_count < wanted && pool.worker_count < MAX_THREADS) {
+static int workers_add(uint32_t size, struct error *err) {
+    while (pool.worker_count < size + pool.stuck + pool.waiters && pool.worker_count < MAX_THREADS) {
         struct worker *worker = calloc(1, sizeof *worker);
         if (!worker)
             return error_no_memory(err);
+        worker->node = NODE_ANY;
         sem_init(&worker->wake, 0, 0);
         worker->scratch = collate_scratch_create();
         int rc = worker->scratch ? thread_start(&worker->thread, "worker", worker_main, worker, err)
@@ -155,7 +182,7 @@ static void stuck_workers_replace(void) {
     if (pool.stuck == before)
         return;
     struct error err;
-    int rc = workers_add(pool.size + pool.stuck, &err);
+    int rc = workers_add(pool.size, &err);
     unlock_and_wake();
     if (rc)
         log_warning("a worker that is stuck in a read could not be replaced: %s", err.text);
@@ -183,7 +210,7 @@ static void *watcher_main(void *unused) {
 
 int pool_resize(uint32_t workers, struct error *err) {
     pthread_mutex_lock(&pool.lock);
-    int rc = workers_add(workers + pool.stuck, err);
+    int rc = workers_add(workers, err);
     if (rc == 0 && !pool.watcher_started) {
         rc = thread_start(&pool.watcher, "pool-watcher", watcher_main, NULL, err);
         pool.watcher_started = rc == 0;
@@ -192,6 +219,21 @@ int pool_resize(uint32_t workers, struct error *err) {
         pool.size = workers;
     unlock_and_wake();
     return rc;
+}
+
+int pool_add_waiters(struct pool_lane *lane, uint32_t count, struct error *err) {
+    pthread_mutex_lock(&pool.lock);
+    lane->waiters = count;
+    pool.waiters += count;
+    int rc = workers_add(pool.size, err);
+    pthread_mutex_unlock(&pool.lock);
+    return rc;
+}
+
+void pool_set_weight(struct pool_lane *lane, uint32_t weight) {
+    pthread_mutex_lock(&pool.lock);
+    lane->extra_weight = weight - 1;
+    pthread_mutex_unlock(&pool.lock);
 }
 
 uint32_t pool_size(void) {
@@ -223,7 +265,7 @@ void pool_post(struct pool_lane *lane, uint64_t count) {
     if (lane->waiting == 0)
         TAILQ_INSERT_TAIL(&pool.lanes, lane, link);
     lane->waiting += count;
-    pool.waiting += count;
+    pool.waiting[lane->waiters > 0] += count;
     unlock_and_wake();
 }
 
@@ -231,10 +273,12 @@ void pool_drain(struct pool_lane *lane) {
     pthread_mutex_lock(&pool.lock);
     if (lane->waiting)
         TAILQ_REMOVE(&pool.lanes, lane, link);
-    pool.waiting -= lane->waiting;
+    pool.waiting[lane->waiters > 0] -= lane->waiting;
     lane->waiting = 0;
     while (lane->running)
         pthread_cond_wait(&pool.lane_idle, &pool.lock);
+    pool.waiters -= lane->waiters;
+    lane->waiters = 0;
     pthread_mutex_unlock(&pool.lock);
 }
 

@@ -1,8 +1,8 @@
 /* The worker threads that all streams share.
  *
- * A free worker serves the lane that occupies the fewest workers, so slow tasks cannot crowd out quick ones.
- * A task that takes over a second stops counting against the pool's size, and no lane runs more tasks at once
- * than that size, so reads that hang hold up only their own stream. */
+ * A free worker serves the lane that occupies the fewest workers for its weight, so slow tasks cannot crowd
+ * out quick ones. A task that takes over a second stops counting against the pool's size, and no lane runs
+ * more tasks at once than that size, so reads that hang hold up only their own stream. */
 #pragma once
 
 #include <sys/queue.h>
@@ -11,14 +11,21 @@
 
 #define POOL_MAX_WORKERS 256U
 
-/* One stream's way into the pool. Set `run` and zero the rest. */
+/* One stream's way into the pool. Set `run` and `node`, and zero the rest. */
 struct pool_lane {
     void (*run)(struct pool_lane *lane, struct collate_scratch *scratch);
+    int node; /* Workers that are on this NUMA node already are preferred. */
     /* Under the pool's lock. */
     uint64_t waiting;
-    uint32_t running;
+    uint32_t running, extra_weight, waiters;
     TAILQ_ENTRY(pool_lane) link; /* While `waiting` is not 0. */
 };
+
+/* For a lane whose tasks only wait for another process, before its first post: `count` of them may run at
+ * once, on threads that do not count against the pool's size. pool_drain ends the arrangement. */
+int pool_add_waiters(struct pool_lane *lane, uint32_t count, struct error *err);
+
+void pool_set_weight(struct pool_lane *lane, uint32_t weight); /* At least 1, which it is at first. */
 
 /* Starts the pool, or changes how many tasks run at once. Control thread only. */
 int pool_resize(uint32_t workers, struct error *err);

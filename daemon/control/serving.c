@@ -15,16 +15,21 @@ struct serving {
 
 static void fields_describe(struct outbox *outbox, const struct layout *layout) {
     for (uint32_t i = 0; i < layout->field_count; i++) {
-        const struct field *field = &layout->fields[i];
-        struct proto_field body = {.offset_bytes = layout->field_offsets[i],
-                                   .row_bytes = field->row_bytes,
-                                   .item_bytes = dtype_bytes(field->dtype),
-                                   .ndim = field->ndim};
-        snprintf(body.name, sizeof body.name, "%s", field->name);
-        snprintf(body.dtype, sizeof body.dtype, "%s", dtype_name(field->dtype));
-        memcpy(body.shape, field->shape, field->ndim * sizeof *body.shape);
+        struct proto_field body = layout_describe(layout, i);
         outbox_send(outbox, PROTO_FIELD, &body, sizeof body, -1);
     }
+}
+
+static int classes_describe(struct outbox *outbox, const struct dataset *dataset, struct error *err) {
+    if (!dataset_classes(dataset))
+        return 0;
+    char *text = json_dumps(dataset_classes(dataset), JSON_COMPACT);
+    if (!text)
+        return error_no_memory(err);
+    outbox_send_text(outbox, text);
+    outbox_send(outbox, PROTO_CLASSES, NULL, 0, -1);
+    free(text);
+    return 0;
 }
 
 /* Sends each memory once, and says which one each shard lies in. */
@@ -66,6 +71,11 @@ static void on_opened(void *user, uint64_t id, const struct supply *supply, cons
     }
     if (warning)
         outbox_send_error(outbox, PROTO_WARNING, warning);
+    struct error err;
+    if (classes_describe(outbox, supply->dataset, &err)) {
+        outbox_send_error(outbox, PROTO_ERROR, &err);
+        return;
+    }
     char fingerprint[FINGERPRINT_TEXT_BYTES];
     fingerprint_format(&supply->fingerprint, fingerprint);
     outbox_send_text(outbox, fingerprint);
@@ -80,12 +90,18 @@ static void on_opened(void *user, uint64_t id, const struct supply *supply, cons
                                   .rank = supply->plan.rank,
                                   .world = supply->plan.world,
                                   .slot_count = rings->slot_count,
-                                  .slice_count = supply->plan.slices};
+                                  .slice_count = supply->plan.slices,
+                                  .flags = supply->spec.table ? PROTO_OPENED_TABLE : 0};
     outbox_send(outbox, PROTO_OPENED, &opened, sizeof opened, -1);
 }
 
 static void on_ready(void *user, const struct proto_ready *ready, size_t count) {
     outbox_send(((struct serving *)user)->job.outbox, PROTO_READY, ready, count * sizeof *ready, -1);
+}
+
+static void on_depth(void *user, uint32_t slots) {
+    struct proto_depth body = {.slots = slots};
+    outbox_send(((struct serving *)user)->job.outbox, PROTO_DEPTH, &body, sizeof body, -1);
 }
 
 /* A fatal GPU error is not the stream's fault, so its consumer is told nothing: it finds the daemon gone. */
@@ -134,8 +150,11 @@ int serving_open(struct peer *peer, const struct proto_open *open, struct error 
     struct open_request request = {.open = *open, .gpus = peer->has_gpus ? &peer->gpus : NULL};
     if (open->flags & ~PROTO_OPEN_RESUME || !request_split(&peer->text, &request))
         return -EPROTO;
+    int rc = server_admit_stream(peer->server, err);
+    if (rc)
+        return rc;
     struct serving *serving = calloc(1, sizeof *serving);
-    struct stream_events events = {on_opened, {on_ready, on_failed, serving}};
+    struct stream_events events = {on_opened, {on_ready, on_failed, on_depth, serving}};
     peer->stream = serving ? stream_create(&request, &events) : NULL;
     if (!peer->stream) {
         free(serving);
@@ -159,6 +178,8 @@ int serving_handle(struct peer *peer, const struct wire_message *message) {
         return pipeline_release(pipeline, message->release.slots);
     case PROTO_SEEK:
         return pipeline_seek(pipeline, &message->seek);
+    case PROTO_GATHER:
+        return pipeline_gather(pipeline, &message->gather);
     default:
         return -EPROTO;
     }

@@ -17,6 +17,7 @@ struct device_ops {
 
 struct device {
     const struct device_ops *ops;
+    const struct place *place;
 };
 
 /* Fixed at create. */

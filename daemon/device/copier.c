@@ -5,6 +5,8 @@
 #include <stdlib.h>
 
 #include "daemon/device/issue.h"
+#include "daemon/thread.h"
+#include "daemon/trace.h"
 
 #define GROUP_COUNT 64
 
@@ -34,7 +36,7 @@ struct copier {
     pthread_cond_t can_feed, can_report;
     struct transfer *queue, **queue_end;
     uint64_t issued, landed; /* Groups. */
-    uint64_t copied_bytes, busy_ns, busy_since_ns;
+    uint64_t copied_bytes;
     bool stopping;
 };
 
@@ -46,6 +48,13 @@ void copier_submit(struct copier *copier, struct transfer *transfer) {
     *copier->queue_end = transfer;
     copier->queue_end = &transfer->next;
     pthread_mutex_unlock(&copier->lock);
+}
+
+/* Makes the context this thread's, unless an earlier try did. */
+static CUresult context_enter(const struct copier *copier, CUresult *entered) {
+    if (*entered != CUDA_SUCCESS)
+        *entered = copier->gpu->driver->cuCtxSetCurrent(copier->gpu->context);
+    return *entered;
 }
 
 /* Issues one group from the front of `backlog`, and returns the rest. */
@@ -69,8 +78,8 @@ static struct transfer *group_issue(const struct copier *copier, struct group *g
 
 static void *feeder_run(void *argument) {
     struct copier *copier = argument;
-    (void)pthread_setname_np(pthread_self(), "gpu-feeder");
-    CUresult entered = copier->gpu->driver->cuCtxSetCurrent(copier->gpu->context);
+    topology_enter(&copier->gpu->place);
+    CUresult entered = CUDA_ERROR_INVALID_CONTEXT;
     struct transfer *backlog = NULL;
     pthread_mutex_lock(&copier->lock);
     while (!copier->stopping) {
@@ -85,13 +94,12 @@ static void *feeder_run(void *argument) {
         }
         struct group *group = &copier->groups[copier->issued % GROUP_COUNT];
         pthread_mutex_unlock(&copier->lock);
-        uint64_t started_ns = now_ns();
-        backlog = group_issue(copier, group, backlog, entered);
+        trace_begin("copy");
+        backlog = group_issue(copier, group, backlog, context_enter(copier, &entered));
+        trace_end();
         pthread_mutex_lock(&copier->lock);
-        if (copier->issued++ == copier->landed) {
-            copier->busy_since_ns = max_u64(copier->busy_since_ns, started_ns);
+        if (copier->issued++ == copier->landed)
             pthread_cond_signal(&copier->can_report);
-        }
     }
     pthread_mutex_unlock(&copier->lock);
     return NULL;
@@ -102,9 +110,9 @@ static CUresult group_await(const struct copier *copier, const struct group *gro
     CUresult result = group->record_result ? group->record_result : driver->cuEventSynchronize(group->event);
     if (result == CUDA_SUCCESS)
         return result;
-    /* The event proves nothing, and the sources are about to be handed back. */
-    CUresult drained = driver->cuStreamSynchronize(copier->cu_stream);
-    return drained ? drained : result;
+    /* The event proves nothing, but a stream that drains does. */
+    gpu_check(copier->gpu, result, "wait for a copy's event");
+    return driver->cuStreamSynchronize(copier->cu_stream);
 }
 
 static void group_report(const struct copier *copier, const struct group *group, CUresult result) {
@@ -121,9 +129,6 @@ static void group_report(const struct copier *copier, const struct group *group,
 }
 
 static void group_retire(struct copier *copier, uint64_t copied_bytes) {
-    uint64_t landed_ns = now_ns();
-    copier->busy_ns += landed_ns - copier->busy_since_ns;
-    copier->busy_since_ns = landed_ns;
     copier->copied_bytes += copied_bytes;
     if (copier->issued - copier->landed++ == GROUP_COUNT)
         pthread_cond_signal(&copier->can_feed);
@@ -131,9 +136,8 @@ static void group_retire(struct copier *copier, uint64_t copied_bytes) {
 
 static void *reporter_run(void *argument) {
     struct copier *copier = argument;
-    (void)pthread_setname_np(pthread_self(), "gpu-reporter");
-    /* Should this fail, so will the waits, and the transfers will say so. */
-    gpu_check(copier->gpu, copier->gpu->driver->cuCtxSetCurrent(copier->gpu->context), "enter its context");
+    topology_enter(&copier->gpu->place);
+    CUresult entered = CUDA_ERROR_INVALID_CONTEXT;
     pthread_mutex_lock(&copier->lock);
     while (!copier->stopping) {
         if (copier->landed == copier->issued) {
@@ -142,6 +146,9 @@ static void *reporter_run(void *argument) {
         }
         const struct group group = copier->groups[copier->landed % GROUP_COUNT];
         pthread_mutex_unlock(&copier->lock);
+        /* Without the context nothing could tell when the sources are safe to hand back, so try twice. */
+        if (context_enter(copier, &entered) != CUDA_SUCCESS)
+            gpu_check(copier->gpu, context_enter(copier, &entered), "enter its context");
         CUresult result = group_await(copier, &group);
         pthread_mutex_lock(&copier->lock);
         group_retire(copier, result == CUDA_SUCCESS ? group.bytes : 0);
@@ -156,8 +163,6 @@ static void *reporter_run(void *argument) {
 void copier_status(struct copier *copier, struct device_status *status) {
     pthread_mutex_lock(&copier->lock);
     status->copied_bytes = copier->copied_bytes;
-    status->busy_ns =
-        copier->busy_ns + (copier->issued > copier->landed ? now_ns() - copier->busy_since_ns : 0);
     pthread_mutex_unlock(&copier->lock);
 }
 
@@ -190,10 +195,10 @@ static int copier_start(struct copier *copier, struct error *err) {
     CUresult result = handles_create(copier);
     if (result != CUDA_SUCCESS)
         return gpu_error(copier->gpu, result, "create a copy stream", err);
-    int rc = gpu_thread_start(&copier->feeder, feeder_run, copier, err);
+    int rc = thread_start(&copier->feeder, "gpu-feeder", feeder_run, copier, err);
     copier->feeder_runs = rc == 0;
     if (rc == 0)
-        rc = gpu_thread_start(&copier->reporter, reporter_run, copier, err);
+        rc = thread_start(&copier->reporter, "gpu-reporter", reporter_run, copier, err);
     copier->reporter_runs = rc == 0;
     return rc;
 }

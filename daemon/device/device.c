@@ -16,6 +16,10 @@ void device_release(struct device *device) {
         device->ops->release(device);
 }
 
+const struct place *device_place(const struct device *device) {
+    return device->place;
+}
+
 static int range_pin(struct device *device, const void *address, size_t bytes, bool read_only,
                      struct error *err) {
     if (bytes == 0)

@@ -6,8 +6,10 @@
 #include <stdint.h>
 
 #include "common/error.h"
+#include "common/util.h"
 #include "common/uuid.h"
 #include "daemon/device/host_memory.h"
+#include "daemon/topology.h"
 
 struct device;      /* One for each GPU in use and one for the host, shared by all streams. */
 struct device_ring; /* One shard's memory for every slot. */
@@ -17,6 +19,9 @@ struct device_ring; /* One shard's memory for every slot. */
  * context outlasts the last reference by a while, so that a consumer that opens again need not wait. */
 int device_acquire(const struct uuid *uuid, struct device **out, struct error *err);
 void device_release(struct device *device); /* Takes NULL. */
+
+/* Where host memory and threads that work for a GPU belong; NULL for the host. */
+const struct place *device_place(const struct device *device);
 
 /* At exit, when no reference is left: ends the threads and releases every context. */
 void devices_shutdown(void);
@@ -31,11 +36,18 @@ struct device_status {
     struct uuid uuid;
     char name[96];
     uint64_t used_bytes, limit_bytes, copied_bytes;
-    uint64_t busy_ns; /* Time with copies in flight. */
 };
 
 /* Describes the GPUs that have a context, and returns their number. Never waits for the driver. */
 size_t devices_status(struct device_status *out, size_t capacity);
+
+/* Memory is pinned in pieces, since the process's mmap calls wait while one is pinned, and the driver refuses
+ * a copy that spans two. Pieces end at multiples of this size, so an address alone tells where to cut. */
+#define PIN_PIECE_BYTES (64 * MIB)
+
+static inline uint64_t pin_piece_bytes(uintptr_t address, uint64_t left_bytes) {
+    return min_u64(left_bytes, PIN_PIECE_BYTES - address % PIN_PIECE_BYTES);
+}
 
 /* Page-locks host memory for every GPU. Zero bytes succeed. For the host this fails with -ENOTSUP.
  * Keep the reference to `device` until the same range is unpinned. A copy lies within one range or none. */

@@ -94,6 +94,14 @@ static int gpu_examine(struct gpu *gpu, struct error *err) {
     return 0;
 }
 
+static void gpu_locate(struct gpu *gpu) {
+    char bus_id[32] = "";
+    gpu_check(gpu, gpu->driver->cuDeviceGetPCIBusId(bus_id, sizeof(bus_id), gpu->cu_device), "find its slot");
+    cpu_set_t allowed = topology_allowed();
+    gpu->place = topology_place("", bus_id, &allowed);
+    gpu->device.place = &gpu->place;
+}
+
 int gpu_open(struct gpu *gpu, struct error *err) {
     int rc = driver_load(&gpu->driver, err);
     if (rc < 0)
@@ -103,6 +111,7 @@ int gpu_open(struct gpu *gpu, struct error *err) {
         rc = gpu_examine(gpu, err);
     if (rc < 0)
         return rc;
+    gpu_locate(gpu);
     CUcontext context;
     CUresult result = gpu->driver->cuDevicePrimaryCtxRetain(&context, gpu->cu_device);
     if (result != CUDA_SUCCESS)
@@ -115,11 +124,4 @@ void gpu_close(struct gpu *gpu) {
     copier_destroy(gpu->copier);
     if (gpu->context)
         gpu_check(gpu, gpu->driver->cuDevicePrimaryCtxRelease(gpu->cu_device), "release its context");
-}
-
-int gpu_thread_start(pthread_t *thread, void *(*run)(void *), void *argument, struct error *err) {
-    errno = pthread_create(thread, NULL, run, argument);
-    if (errno != 0)
-        return error_set(err, -errno, "cannot start a thread for a GPU: %m; raise the limit of processes");
-    return 0;
 }

@@ -18,6 +18,7 @@ struct gpu {
     CUcontext context;
     char name[96];
     size_t memory_bytes;
+    struct place place;
     struct copier *copier;
 
     /* Under the lock of gpus.c. */
@@ -45,18 +46,8 @@ bool gpu_check(const struct gpu *gpu, CUresult result, const char *action);
 /* Writes "GPU-…: cannot ACTION; REMEDY (CUDA_ERROR_…)" and returns the code. */
 int gpu_error(const struct gpu *gpu, CUresult result, const char *action, struct error *err);
 
-int gpu_thread_start(pthread_t *thread, void *(*run)(void *), void *argument, struct error *err);
-
 /* gpus.c: references and budgets. */
 int gpus_acquire(const struct uuid *uuid, struct device **out, struct error *err);
 void gpus_release(struct device *device);
 int gpus_charge(struct gpu *gpu, uint64_t bytes, struct error *err);
 void gpus_refund(struct gpu *gpu, uint64_t bytes);
-
-/* Memory is pinned in pieces, since the process's mmap calls wait while one is pinned, and the driver refuses
- * a copy that spans two. Pieces end at multiples of this size, so an address alone tells where to cut. */
-#define PIN_PIECE_BYTES (256 * MIB)
-
-static inline uint64_t pin_piece_bytes(uintptr_t address, uint64_t left_bytes) {
-    return min_u64(left_bytes, PIN_PIECE_BYTES - address % PIN_PIECE_BYTES);
-}

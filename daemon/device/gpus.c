@@ -7,6 +7,7 @@
 
 #include "daemon/device/copier.h"
 #include "daemon/device/gpu.h"
+#include "daemon/thread.h"
 
 /* All under `lock`, which is never held across a call of the driver. */
 static struct {
@@ -42,7 +43,6 @@ static void gpus_remove(struct gpu *gpu) {
 
 static void *closer_run(void *unused) {
     (void)unused;
-    (void)pthread_setname_np(pthread_self(), "gpu-closer");
     pthread_mutex_lock(&gpus.lock);
     for (struct gpu *gpu; (gpu = gpus_longest_idle()) || !gpus.stopping;) {
         if (!gpu) {
@@ -64,7 +64,7 @@ static int closer_start(struct error *err) {
     pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
     pthread_cond_init(&gpus.idle, &monotonic);
     pthread_condattr_destroy(&monotonic);
-    int rc = gpu_thread_start(&gpus.closer, closer_run, NULL, err);
+    int rc = thread_start(&gpus.closer, "gpu-closer", closer_run, NULL, err);
     gpus.closer_runs = rc == 0;
     if (rc < 0)
         pthread_cond_destroy(&gpus.idle);

@@ -1,6 +1,8 @@
 #include "daemon/stream/layout.h"
 
 #include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
 
 #include "common/text.h"
 #include "common/util.h"
@@ -29,4 +31,16 @@ int layout_plan(struct layout *layout, const struct spec *spec, const struct fie
     }
     layout->slot_bytes = layout->slice_bytes * layout->slice_count;
     return 0;
+}
+
+struct proto_field layout_describe(const struct layout *layout, uint32_t index) {
+    const struct field *field = &layout->fields[index];
+    struct proto_field out = {.offset_bytes = layout->field_offsets[index],
+                              .row_bytes = field->row_bytes,
+                              .item_bytes = dtype_bytes(field->dtype),
+                              .ndim = field->ndim};
+    snprintf(out.name, sizeof out.name, "%s", field->name);
+    snprintf(out.dtype, sizeof out.dtype, "%s", dtype_name(field->dtype));
+    memcpy(out.shape, field->shape, field->ndim * sizeof *out.shape);
+    return out;
 }

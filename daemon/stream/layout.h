@@ -17,6 +17,9 @@ struct layout {
 int layout_plan(struct layout *layout, const struct spec *spec, const struct field *fields,
                 uint32_t field_count, struct error *err);
 
+/* A field as the protocol describes it. */
+struct proto_field layout_describe(const struct layout *layout, uint32_t index);
+
 /* A row's field, in bytes from the start of its slice. */
 static inline uint64_t layout_offset(const struct layout *layout, uint32_t field, uint64_t row) {
     return layout->field_offsets[field] + row * layout->fields[field].row_bytes;

@@ -13,13 +13,29 @@ static json_t *devices_report(const struct rings *rings, const struct proto_gpus
     return list;
 }
 
+/* How the field's first file has been read lately. A derived field counts as the first column. */
+static const char *read_method(const struct supply *supply, uint32_t field) {
+    if (supply->feed)
+        return "python";
+    size_t count;
+    const struct column *columns = dataset_columns(supply->dataset, &count);
+    while (--count && strcmp(columns[count].name, supply->layout.fields[field].name) != 0)
+        continue;
+    const struct segment *segment = &columns[count].segments[0];
+    const struct file *own = segment->part->fields[segment->field].file;
+    const struct file *file = own ? own : segment->part->file;
+    return file ? content_read_method(file->content) : "pread";
+}
+
 static json_t *fields_report(const struct supply *supply) {
-    bool gpu = supply->rings.first_gpu;
     json_t *list = json_array();
-    for (uint32_t i = 0; i < supply->layout.field_count; i++)
+    for (uint32_t i = 0; i < supply->layout.field_count; i++) {
+        struct error reason;
+        const char *route = routes_describe(supply->routes, i, &reason);
         json_list_add(&list,
-                      json_pack("{so ss ss}", "name", keys_text(supply->layout.fields[i].name), "route",
-                                gpu ? "staged" : "host", "reason", gpu ? "" : "no shard is on a GPU"));
+                      json_pack("{so ss ss ss}", "name", keys_text(supply->layout.fields[i].name), "route",
+                                route, "reason", reason.text, "read", read_method(supply, i)));
+    }
     return list;
 }
 
@@ -40,22 +56,21 @@ static json_t *notes_report(const struct rings *rings, const struct pipeline_sta
     return list;
 }
 
-/* The consumer writes these numbers, so they may be anything. */
-static double wait_s(const struct rings *rings) {
-    struct proto_shared *shared = (struct proto_shared *)rings->shared.base;
-    uint64_t since_ns = atomic_load_explicit(&shared->waiting_since_ns, memory_order_relaxed);
-    uint64_t wait_ns = atomic_load_explicit(&shared->wait_ns, memory_order_relaxed);
-    uint64_t now = now_ns();
-    return (double)(wait_ns + (since_ns && since_ns < now ? now - since_ns : 0)) / NS_PER_S;
+static enum filling filling_of(const struct supply *supply) {
+    if (supply->feed)
+        return FILLING_PYTHON;
+    return collator_decodes(supply->collator) ? FILLING_DECODES : FILLING_COPIES;
 }
 
 json_t *report_stream(const struct supply *supply, const struct proto_gpus *gpus, struct pipeline *pipeline) {
     const struct rings *rings = &supply->rings;
     struct pipeline_status status;
     pipeline_status(pipeline, &status);
-    uint64_t bytes = status.rows * supply->layout.row_bytes;
+    struct verdict verdict = meter_verdict(&status.window, filling_of(supply), status.stuck_ns > 0);
+    uint64_t bytes = status.totals.rows * supply->layout.row_bytes;
+    double rows_per_s = (double)status.window.rows * NS_PER_S / (double)status.window.at_ns;
     // clang-format off
-    return json_pack("{ss si si sI sI so si si sI sI sI sI sf sf sf so so ss*}",
+    return json_pack("{ss si si sI sI so si si si si sI sI sI sI sI sf sf sf sf ss ss so so ss*}",
         "state", status.failure.code ? "failed" : "running",
         "rank", (int)supply->spec.rank,
         "world", (int)supply->spec.world,
@@ -64,13 +79,19 @@ json_t *report_stream(const struct supply *supply, const struct proto_gpus *gpus
         "devices", devices_report(rings, gpus),
         "slots", (int)rings->slot_count,
         "ready_slots", (int)status.consumer_slots,
+        "prefetch", (int)status.prefetch,
+        "priority", (int)status.priority,
         "host_bytes", (json_int_t)rings->reserved_bytes,
-        "batches", (json_int_t)status.batches,
-        "rows", (json_int_t)status.rows,
+        "batches", (json_int_t)status.totals.batches,
+        "rows", (json_int_t)status.totals.rows,
         "bytes", (json_int_t)bytes,
-        "rows_per_s", status.rows_per_s,
-        "bytes_per_s", status.rows_per_s * (double)supply->layout.row_bytes,
-        "wait_s", wait_s(rings),
+        "bad_samples", (json_int_t)bad_samples_count(supply->bad_samples),
+        "rows_per_s", rows_per_s,
+        "bytes_per_s", rows_per_s * (double)supply->layout.row_bytes,
+        "wait_s", (double)status.totals.wait_ns / NS_PER_S,
+        "wait_share", verdict.wait_share,
+        "limit", verdict.limit,
+        "advice", verdict.advice,
         "fields", fields_report(supply),
         "notes", notes_report(rings, &status),
         "error", status.failure.code ? status.failure.text : NULL);

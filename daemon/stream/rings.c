@@ -5,6 +5,7 @@
 #include "common/text.h"
 #include "common/util.h"
 #include "daemon/budget.h"
+#include "daemon/stream/departures.h"
 
 #define LEAST_SLOTS 2U
 #define LEAST_DEFAULT_SLOTS 4U
@@ -30,13 +31,28 @@ static int devices_acquire(struct rings *rings, const struct spec *spec, const s
             device_acquire(shard->gpu == SPEC_CPU ? NULL : &gpus->uuids[shard->gpu], &shard->device, err);
         if (rc)
             return rc;
+        rings->on_host |= shard->gpu == SPEC_CPU;
+        if (!rings->places[shard->slice])
+            rings->places[shard->slice] = device_place(shard->device);
         if (shard->gpu != SPEC_CPU && !rings->first_gpu)
             rings->first_gpu = shard->device;
     }
     return 0;
 }
 
-static int host_reserve(struct rings *rings, struct error *err) {
+/* Pages land on the node of the thread that first touches them. Those of other nodes' slices are then moved.
+ */
+static int staging_create(struct rings *rings, uint64_t bytes, bool shared, struct error *err) {
+    topology_enter(rings->places[0]);
+    int rc = host_memory_create(&rings->staging, bytes, shared, err);
+    topology_enter(NULL);
+    for (uint32_t slice = 0; rc == 0 && slice < rings->layout->slice_count; slice++)
+        for (uint32_t slot = 0; rings->places[slice] && slot < rings->slot_count; slot++)
+            topology_move(rings->places[slice], rings_slice(rings, slot, slice), rings->layout->slice_bytes);
+    return rc;
+}
+
+static int host_reserve(struct rings *rings, const struct spec *spec, struct error *err) {
     const struct layout *layout = rings->layout;
     uint64_t shared_bytes = proto_slot_offset(layout->slot_rows, rings->slot_count);
     uint64_t staging_bytes = layout->slot_bytes * rings->slot_count;
@@ -51,17 +67,15 @@ static int host_reserve(struct rings *rings, struct error *err) {
                          text_size(atomic_load(&host_budget.used_bytes)).text);
     rings->reserved_bytes = shared_bytes + staging_bytes;
 
-    bool consumer_maps = false;
-    for (uint32_t i = 0; i < rings->shard_count; i++)
-        consumer_maps |= rings->shards[i].gpu == SPEC_CPU;
     int rc = host_memory_create(&rings->shared, shared_bytes, true, err);
-    return rc ? rc : host_memory_create(&rings->staging, staging_bytes, consumer_maps, err);
+    return rc ? rc : staging_create(rings, staging_bytes, rings->on_host || spec->feed, err);
 }
 
-static int memory_reserve(struct rings *rings, uint32_t slot_count, struct error *err) {
+static int memory_reserve(struct rings *rings, const struct spec *spec, uint32_t slot_count,
+                          struct error *err) {
     const struct layout *layout = rings->layout;
     rings->slot_count = slot_count;
-    int rc = host_reserve(rings, err);
+    int rc = host_reserve(rings, spec, err);
     for (uint32_t i = 0; rc == 0 && i < rings->shard_count; i++) {
         struct shard *shard = &rings->shards[i];
         struct ring_request request = {.staging = &rings->staging,
@@ -99,10 +113,17 @@ int rings_reserve(struct rings *rings, const struct spec *spec, const struct pro
     int rc = devices_acquire(rings, spec, gpus, err);
     if (rc)
         return rc;
-    rc = memory_reserve(rings, spec->prefetch ? spec->prefetch + 1 : default_slots(rings), err);
+    uint32_t slot_count = spec->prefetch ? spec->prefetch + 1 : default_slots(rings);
+    bool more_to_come = departures_pending();
+    rc = memory_reserve(rings, spec, slot_count, err);
+    if (rc == -ENOMEM && more_to_come) {
+        memory_release(rings);
+        departures_await();
+        rc = memory_reserve(rings, spec, slot_count, err);
+    }
     if (rc == -ENOMEM && !spec->prefetch) {
         memory_release(rings);
-        rc = memory_reserve(rings, LEAST_SLOTS, err);
+        rc = memory_reserve(rings, spec, LEAST_SLOTS, err);
     }
     return rc;
 }

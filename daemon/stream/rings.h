@@ -17,10 +17,12 @@ struct rings {
     const struct layout *layout;
     uint32_t slot_count, shard_count;
     struct shard shards[PROTO_MAX_SHARDS];
-    struct host_memory shared;  /* Memory 0 of the protocol. */
-    struct host_memory staging; /* The slots, end to end. */
-    uint64_t reserved_bytes;    /* Of the host budget. */
-    struct device *first_gpu;   /* NULL if every shard is on the host. */
+    struct host_memory shared;                    /* Memory 0 of the protocol. */
+    struct host_memory staging;                   /* The slots, end to end. */
+    uint64_t reserved_bytes;                      /* Of the host budget. */
+    struct device *first_gpu;                     /* NULL if every shard is on the host. */
+    bool on_host;                                 /* Some shard is. */
+    const struct place *places[PROTO_MAX_SHARDS]; /* For each slice, its first GPU's, or NULL. */
     bool pinned;
     struct error pin_failure; /* Why not, if there is a GPU. */
 };

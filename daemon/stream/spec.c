@@ -10,13 +10,15 @@
 #include "common/util.h"
 #include "daemon/keys.h"
 
+#define DEFAULT_MAX_ERRORS 100
 #define ABSENT UINT64_MAX
 #define GPUS_LISTED 16 /* In one message. */
 
 int spec_check_keys(const json_t *root, struct error *err) {
     static const char *const known[] = {
-        "data",    "fields", "select", "batch_size", "global_batch_size", "rank",  "world", "devices",
-        "shuffle", "seed",   "tail",   "subset",     "prefetch",          "state", "name",  NULL};
+        "data",       "fields",   "select", "batch_size", "global_batch_size", "rank",  "world", "devices",
+        "shuffle",    "seed",     "tail",   "subset",     "prefetch",          "state", "name",  "on_error",
+        "max_errors", "max_rows", "feed",   NULL};
     if (!json_is_object(root))
         return error_set(err, -EINVAL,
                          "the spec is %s; give an object, such as {\"data\": \"x.npy\", \"batch_size\": 64}",
@@ -30,6 +32,7 @@ static int parse_data(struct spec *spec, struct error *err) {
     spec->select = keys_get(spec->root, "select");
     spec->subset = keys_get(spec->root, "subset");
     spec->state = keys_get(spec->root, "state");
+    spec->feed = keys_get(spec->root, "feed");
     if (!spec->data)
         return error_set(err, -EINVAL, "data: missing; say what to load, as in \"data\": \"x.npy\"");
     return 0;
@@ -58,6 +61,15 @@ static int parse_order(struct spec *spec, struct error *err) {
         rc = keys_choice(spec->root, "", "tail", tails, &tail, err);
     spec->tail = (enum tail)tail;
     return rc;
+}
+
+static int parse_errors(struct spec *spec, struct error *err) {
+    static const char *const choices[] = {"fail", "replace", NULL};
+    int choice = 0;
+    int rc = keys_choice(spec->root, "", "on_error", choices, &choice, err);
+    spec->replace = choice == 1;
+    return rc < 0 ? rc
+                  : keys_integer(spec->root, "", "max_errors", 0, SPEC_MAX_ERRORS, &spec->max_errors, err);
 }
 
 static int parse_prefetch(struct spec *spec, struct error *err) {
@@ -230,6 +242,23 @@ static int parse_batch(struct spec *spec, struct error *err) {
     return check_division(spec, "batch_size", own, 1, err);
 }
 
+static int parse_table(struct spec *spec, struct error *err) {
+    static const char *const foreign[] = {
+        "batch_size", "global_batch_size", "rank",       "world", "shuffle", "seed", "tail", "subset",
+        "state",      "on_error",          "max_errors", "feed"};
+    for (size_t i = 0; i < ARRAY_COUNT(foreign); i++)
+        if (keys_get(spec->root, foreign[i]))
+            return error_set(
+                err, -EINVAL,
+                "%s: max_rows makes a table, which delivers just the rows it is asked for; leave "
+                "out one of the two",
+                foreign[i]);
+    spec->table = true;
+    spec->tail = TAIL_UNEVEN;
+    int rc = keys_integer(spec->root, "", "max_rows", 1, SPEC_MAX_ROWS, &spec->global_rows, err);
+    return rc < 0 ? rc : check_division(spec, "max_rows", spec->global_rows, 1, err);
+}
+
 static bool names_gpu(const struct spec *spec) {
     for (uint32_t i = 0; i < spec->shard_count; i++)
         if (spec->shards[i].gpu != SPEC_CPU)
@@ -239,7 +268,7 @@ static bool names_gpu(const struct spec *spec) {
 
 int spec_parse(const char *text, size_t bytes, const struct proto_gpus *gpus, struct spec *spec,
                struct error *err) {
-    *spec = (struct spec){.world = 1};
+    *spec = (struct spec){.world = 1, .max_errors = DEFAULT_MAX_ERRORS};
     int rc = keys_parse(text, bytes, "the spec", &spec->root, err);
     if (rc == 0)
         rc = spec_check_keys(spec->root, err);
@@ -250,13 +279,15 @@ int spec_parse(const char *text, size_t bytes, const struct proto_gpus *gpus, st
     if (rc == 0)
         rc = parse_order(spec, err);
     if (rc == 0)
+        rc = parse_errors(spec, err);
+    if (rc == 0)
         rc = parse_prefetch(spec, err);
     if (rc == 0)
         rc = parse_ranks(spec, err);
     if (rc == 0)
         rc = parse_devices(spec, gpus, err);
     if (rc == 0)
-        rc = parse_batch(spec, err);
+        rc = keys_get(spec->root, "max_rows") ? parse_table(spec, err) : parse_batch(spec, err);
     /* Last, so that a consumer never loads the driver for a spec that is wrong anyway. */
     return rc == 0 && !gpus && names_gpu(spec) ? SPEC_NEEDS_GPUS : rc;
 }

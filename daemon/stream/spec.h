@@ -8,6 +8,7 @@
 #include "proto/proto.h"
 
 #define SPEC_CPU (-1)
+#define SPEC_MAX_ERRORS 1000000U
 #define SPEC_MAX_ROWS (UINT64_C(1) << 28) /* A step, over all ranks. */
 
 struct spec_shard {
@@ -27,6 +28,10 @@ struct spec {
     uint64_t seed;
     enum tail tail;
     uint32_t prefetch; /* Below PROTO_MAX_SLOTS; 0 leaves it to the daemon. */
+    bool replace;      /* "on_error" */
+    uint64_t max_errors;
+    bool table;         /* It has "max_rows", which is in `global_rows`: the consumer picks the samples. */
+    const json_t *feed; /* The Python package's own key: its processes make the rows. Or NULL. */
 };
 
 #define SPEC_NEEDS_GPUS 1

@@ -8,6 +8,7 @@
 #include "common/util.h"
 #include "daemon/keys.h"
 #include "daemon/log.h"
+#include "daemon/stream/departures.h"
 #include "daemon/stream/ranks.h"
 #include "daemon/stream/report.h"
 
@@ -22,9 +23,10 @@ struct stream {
     struct pipeline *pipeline;
     struct rank_entry rank;
 
+    sem_t wake;           /* For stream_run: the stream is closing, or a route may be worth another try. */
     pthread_mutex_t lock; /* Covers the rest. */
-    pthread_cond_t closing_set;
-    bool opened, closing;
+    bool opened, ended;
+    atomic_bool closing; /* May also be read without the lock. */
     char name[PROTO_NAME_BYTES];
 };
 
@@ -38,14 +40,14 @@ struct stream *stream_create(const struct open_request *request, const struct st
     stream->request = *request;
     stream->events = *events;
     pthread_mutex_init(&stream->lock, NULL);
-    pthread_cond_init(&stream->closing_set, NULL);
+    sem_init(&stream->wake, 0, 0);
     return stream;
 }
 
 void stream_destroy(struct stream *stream) {
     if (!stream)
         return;
-    pthread_cond_destroy(&stream->closing_set);
+    sem_destroy(&stream->wake);
     pthread_mutex_destroy(&stream->lock);
     free(stream);
 }
@@ -67,10 +69,12 @@ static void stream_serve(struct stream *stream) {
     stream->events.opened(stream->events.batches.user, stream->id, supply, warn ? &warning : NULL);
     pipeline_start(stream->pipeline);
 
-    pthread_mutex_lock(&stream->lock);
-    while (!stream->closing)
-        pthread_cond_wait(&stream->closing_set, &stream->lock);
-    pthread_mutex_unlock(&stream->lock);
+    /* Batches flow by the staged route while this thread pins the data. */
+    while (!stream->closing) {
+        if (routes_upgrade(supply->routes, &stream->closing))
+            pipeline_wake_after_pass(stream->pipeline, &stream->wake);
+        sem_wait(&stream->wake);
+    }
     log_debug("stream %" PRIu64 " is closing", stream->id);
 }
 
@@ -84,13 +88,20 @@ int stream_run(struct stream *stream, struct open_context *context, struct error
     ranks_leave(&stream->rank);
     pipeline_destroy(stream->pipeline);
     supply_close(&stream->supply);
+    pthread_mutex_lock(&stream->lock);
+    stream->ended = true;
+    if (stream->closing)
+        departure_end();
+    pthread_mutex_unlock(&stream->lock);
     return rc;
 }
 
 void stream_close(struct stream *stream) {
     pthread_mutex_lock(&stream->lock);
+    if (!stream->ended)
+        departure_begin();
     stream->closing = true;
-    pthread_cond_signal(&stream->closing_set);
+    sem_post(&stream->wake);
     pthread_mutex_unlock(&stream->lock);
 }
 

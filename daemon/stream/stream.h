@@ -22,7 +22,7 @@ int stream_run(struct stream *stream, struct open_context *context, struct error
 
 /* The rest is for the control thread, and never waits for a file or the driver. */
 
-void stream_close(struct stream *stream);
+void stream_close(struct stream *stream); /* Once. */
 
 /* NULL unless the stream is open. Good until stream_close. */
 struct pipeline *stream_pipeline(struct stream *stream);

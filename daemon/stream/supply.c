@@ -7,16 +7,19 @@
 
 static int data_open(struct supply *supply, struct open_context *context, struct error *err) {
     const struct spec *spec = &supply->spec;
-    context->shuffled = spec->shuffle;
+    context->shuffled = spec->shuffle || spec->table;
     if (dataset_open(spec->data, "data", context, &supply->dataset, err) ||
         collator_create(supply->dataset, spec->fields, spec->select, &supply->collator, err) ||
-        sampler_create(spec, supply->dataset, context, &supply->sampler, err))
+        (!spec->table && sampler_create(spec, supply->dataset, context, &supply->sampler, err)) ||
+        (spec->replace && bad_samples_create(spec->max_errors, &supply->bad_samples, err)))
         return err->code;
-    supply->fingerprint = (struct fingerprint){.samples = dataset_samples(supply->dataset),
-                                               .epoch_samples = sampler_epoch_samples(supply->sampler),
-                                               .subset = sampler_fingerprint(supply->sampler),
-                                               .seed = spec->seed,
-                                               .shuffle = spec->shuffle};
+    uint64_t samples = dataset_samples(supply->dataset);
+    supply->fingerprint =
+        (struct fingerprint){.samples = samples,
+                             .epoch_samples = spec->table ? samples : sampler_epoch_samples(supply->sampler),
+                             .subset = spec->table ? 0 : sampler_fingerprint(supply->sampler),
+                             .seed = spec->seed,
+                             .shuffle = spec->shuffle};
     return dataset_fingerprint(supply->dataset, &supply->fingerprint.data, err);
 }
 
@@ -28,6 +31,8 @@ static int steps_plan(struct supply *supply, struct error *err) {
                                       .world = spec->world,
                                       .slices = spec->slice_count,
                                       .tail = spec->tail};
+    if (spec->table)
+        return 0;
     if (supply->plan.epoch_samples == 0)
         return error_set(err, -EINVAL,
                          "\"%s\" holds no samples, so there is no step to take; name some that does",
@@ -72,12 +77,19 @@ int supply_open(struct supply *supply, const struct open_request *request, struc
         return err->code;
     uint32_t field_count;
     const struct field *fields = collator_fields(supply->collator, &field_count);
-    rc = layout_plan(&supply->layout, &supply->spec, fields, field_count, err);
-    return rc ? rc : rings_reserve(&supply->rings, &supply->spec, request->gpus, &supply->layout, err);
+    const struct spec *spec = &supply->spec;
+    if (layout_plan(&supply->layout, spec, fields, field_count, err) ||
+        rings_reserve(&supply->rings, spec, request->gpus, &supply->layout, err) ||
+        routes_create(spec, supply->collator, &supply->rings, request->gpus, &supply->routes, err))
+        return err->code;
+    return spec->feed ? feed_create(spec->feed, &supply->rings, &supply->feed, err) : 0;
 }
 
 void supply_close(struct supply *supply) {
+    feed_destroy(supply->feed);
+    routes_destroy(supply->routes);
     rings_release(&supply->rings);
+    bad_samples_destroy(supply->bad_samples);
     sampler_destroy(supply->sampler);
     collator_destroy(supply->collator);
     dataset_close(supply->dataset);

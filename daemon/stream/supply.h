@@ -2,7 +2,9 @@
  */
 #pragma once
 
-#include "daemon/stream/rings.h"
+#include "daemon/stream/bad_samples.h"
+#include "daemon/stream/feed.h"
+#include "daemon/stream/routes.h"
 #include "daemon/stream/sampler.h"
 #include "daemon/stream/state.h"
 
@@ -11,12 +13,15 @@ struct supply {
     struct spec spec;
     struct dataset *dataset;
     struct collator *collator;
-    struct sampler *sampler;
+    struct sampler *sampler;         /* NULL for a table. */
+    struct bad_samples *bad_samples; /* NULL unless they are replaced. */
     struct fingerprint fingerprint;
     struct step_plan plan;
     uint64_t epoch, position; /* Where the stream starts. */
     struct layout layout;
     struct rings rings;
+    struct routes *routes;
+    struct feed *feed; /* NULL unless the consumer's processes make the rows. */
 };
 
 /* What the consumer sent. */
@@ -33,3 +38,10 @@ int supply_open(struct supply *supply, const struct open_request *request, struc
 
 /* No task or transfer may be in flight. */
 void supply_close(struct supply *supply);
+
+/* Where a slice's rows start among a slot's indices. A table's ids stay packed, as the consumer wrote them.
+ */
+static inline uint64_t supply_first_record(const struct supply *supply, const struct step_slice *part,
+                                           uint32_t slice) {
+    return supply->spec.table ? part->first : slice * supply->layout.slice_rows;
+}

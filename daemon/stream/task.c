@@ -1,71 +1,116 @@
 #include "daemon/stream/task.h"
 
+#include <inttypes.h>
+
 #include "common/util.h"
+#include "daemon/trace.h"
 
-/* Copies smaller than this reach less than half of the link's rate. */
-#define EARLY_COPY_BYTES (256 * KIB)
+/* A task's rows, in private memory: the consumer can write to what it shares. */
+struct rows {
+    uint64_t *indices;
+    uint64_t positions[COLLATE_MAX_ROWS], keys[COLLATE_MAX_ROWS];
+    uint8_t valid[COLLATE_MAX_ROWS];
+};
 
-uint64_t task_rows_choose(const struct supply *supply) {
-    uint64_t slice_rows = supply->layout.slice_rows;
-    return div_up(slice_rows, div_up(slice_rows, collator_task_rows(supply->collator)));
+uint64_t task_rows_choose(const struct supply *supply, const struct route_map *routes) {
+    const struct layout *layout = &supply->layout;
+    uint64_t rows = supply->feed ? feed_task_rows(supply->feed) : collator_task_rows(supply->collator);
+    /* Fields that go direct are no work, so the task takes more of the others. */
+    if (routes->direct_count && !collator_decodes(supply->collator))
+        rows *= min_u64(layout->row_bytes / max_u64(routes->staged_row_bytes, 1), COLLATE_MAX_ROWS);
+    return div_up(layout->slice_rows, div_up(layout->slice_rows, min_u64(rows, COLLATE_MAX_ROWS)));
 }
 
-/* The consumer can write to this memory, so the daemon never reads it back. */
-static void rows_record(const struct supply *supply, const struct task *task, const uint64_t *indices) {
-    struct proto_slot *header = rings_slot_header(&supply->rings, task->slot);
-    uint64_t first = task->slice * supply->layout.slice_rows + task->first_row;
-    int64_t *shown = proto_slot_indices(header) + first;
-    uint8_t *valid = proto_slot_valid(header, supply->layout.slot_rows) + first;
+/* The place of the task's first row among the slot's indices. */
+static uint64_t first_record(const struct supply *supply, const struct task *task) {
+    return supply_first_record(supply, &task->part, task->slice) + task->first_row;
+}
+
+static int rows_draw(const struct supply *supply, const struct task *task, struct collate_scratch *scratch,
+                     struct rows *rows, struct error *err) {
     for (uint64_t row = 0; row < task->rows; row++) {
-        shown[row] = (int64_t)indices[row];
-        valid[row] = task->first_row + row < task->part.samples;
+        rows->positions[row] = step_row_position(&task->step, &task->part, task->first_row + row);
+        rows->valid[row] = task->first_row + row < task->part.samples;
     }
+    return sampler_draw(supply->sampler, scratch, task->step.epoch, rows->positions, task->rows,
+                        rows->indices, rows->keys, err);
+}
+
+/* A table's rows are the ids that the consumer wrote. Each is read once, and then checked. */
+static int rows_take(const struct supply *supply, const struct task *task, struct rows *rows,
+                     struct error *err) {
+    const volatile int64_t *ids =
+        proto_slot_indices(rings_slot_header(&supply->rings, task->slot)) + first_record(supply, task);
+    for (uint64_t row = 0; row < task->rows; row++) {
+        rows->indices[row] = rows->keys[row] = (uint64_t)ids[row];
+        rows->valid[row] = 1;
+        if (rows->indices[row] >= supply->fingerprint.samples)
+            return error_set(err, -ERANGE, "id %" PRId64 " is outside the table's %" PRIu64 " rows",
+                             (int64_t)rows->indices[row], supply->fingerprint.samples);
+    }
+    return 0;
+}
+
+/* Collates the rows from `*row` on. With -EBADMSG, `*row` moves to the bad one. */
+static int rows_collate(const struct supply *supply, const struct task *task, struct collate_scratch *scratch,
+                        const struct rows *rows, uint64_t *row, struct error *err) {
+    const struct layout *layout = &supply->layout;
+    uint8_t *slice = rings_slice(&supply->rings, task->slot, task->slice);
+    uint8_t *out[PROTO_MAX_FIELDS];
+    for (uint32_t field = 0; field < layout->field_count; field++)
+        out[field] =
+            task->routes->direct[field] ? NULL : slice + layout_offset(layout, field, task->first_row + *row);
+    struct collate_task work = {.rows = task->rows - *row,
+                                .indices = rows->indices + *row,
+                                .keys = rows->keys + *row,
+                                .out = out,
+                                .for_gpu = supply->rings.first_gpu};
+    uint64_t bad_row = 0;
+    trace_begin("collate");
+    int rc = supply->feed ? feed_fill(supply->feed, &work, &bad_row, err)
+                          : collator_fill(supply->collator, scratch, &work, &bad_row, err);
+    trace_end();
+    *row += bad_row;
+    return rc;
+}
+
+/* A bad sample gives way to the next in the epoch's order, so a replacement never comes from outside the
+ * subset. */
+static int row_replace(const struct supply *supply, const struct task *task, struct collate_scratch *scratch,
+                       struct rows *rows, uint64_t row, struct error *err) {
+    int rc = bad_samples_add(supply->bad_samples, rows->indices[row], err);
+    if (rc)
+        return rc;
+    rows->valid[row] = 0;
+    rows->positions[row] = (rows->positions[row] + 1) % supply->plan.epoch_samples;
+    if (rows->positions[row] == step_row_position(&task->step, &task->part, task->first_row + row))
+        return error_set(err, -EBADMSG, "every sample is bad, so none can replace another. The last: %s",
+                         err->text);
+    return sampler_draw(supply->sampler, scratch, task->step.epoch, &rows->positions[row], 1,
+                        &rows->indices[row], &rows->keys[row], err);
+}
+
+static void rows_record(const struct supply *supply, const struct task *task, const struct rows *rows) {
+    struct proto_slot *header = rings_slot_header(&supply->rings, task->slot);
+    uint64_t first = first_record(supply, task);
+    if (!supply->spec.table)
+        memcpy(proto_slot_indices(header) + first, rows->indices, task->rows * sizeof *rows->indices);
+    memcpy(proto_slot_valid(header, supply->layout.slot_rows) + first, rows->valid, task->rows);
 }
 
 int task_fill(const struct supply *supply, const struct task *task, struct collate_scratch *scratch,
-              struct error *err) {
-    uint64_t positions[COLLATE_MAX_ROWS];
-    uint64_t indices[COLLATE_MAX_ROWS];
-    uint64_t keys[COLLATE_MAX_ROWS];
-    for (uint64_t row = 0; row < task->rows; row++)
-        positions[row] = step_row_position(&task->step, &task->part, task->first_row + row);
-    int rc =
-        sampler_draw(supply->sampler, scratch, task->step.epoch, positions, task->rows, indices, keys, err);
-    if (rc)
-        return rc;
-    rows_record(supply, task, indices);
-
-    uint8_t *slice = rings_slice(&supply->rings, task->slot, task->slice);
-    uint8_t *out[PROTO_MAX_FIELDS];
-    for (uint32_t field = 0; field < supply->layout.field_count; field++)
-        out[field] = slice + layout_offset(&supply->layout, field, task->first_row);
-    struct collate_task work = {
-        .rows = task->rows, .indices = indices, .keys = keys, .out = out, .for_gpu = supply->rings.first_gpu};
-    uint64_t bad_row;
-    return collator_fill(supply->collator, scratch, &work, &bad_row, err);
-}
-
-size_t task_copies(const struct supply *supply, const struct task *task, uint64_t task_rows, bool ends_slice,
-                   const struct shard *shard, struct copy *copies) {
-    const struct layout *layout = &supply->layout;
-    const uint8_t *from = rings_slice(&supply->rings, task->slot, task->slice);
-    uint64_t to_bytes = shard->memory.offset_bytes + task->slot * shard->memory.stride_bytes;
-    size_t count = 0;
-    for (uint32_t field = 0; field < layout->field_count; field++) {
-        uint64_t row_bytes = layout->fields[field].row_bytes;
-        bool early = row_bytes * task_rows >= EARLY_COPY_BYTES;
-        uint64_t offset = layout_offset(layout, field, early ? task->first_row : 0);
-        uint64_t bytes = row_bytes * (early ? task->rows : ends_slice ? task->part.rows : 0);
-        if (bytes == 0)
-            continue;
-        /* Two copies become one where only a field's padding lies between them. */
-        struct copy *last = count ? &copies[count - 1] : NULL;
-        if (last && offset == layout->field_offsets[field] &&
-            round_up(last->to_bytes - to_bytes + last->bytes, PROTO_ALIGN_BYTES) == offset)
-            last->bytes = to_bytes + offset + bytes - last->to_bytes;
-        else
-            copies[count++] =
-                (struct copy){.from = from + offset, .to_bytes = to_bytes + offset, .bytes = bytes};
+              uint64_t *indices, struct error *err) {
+    struct rows rows; /* Too large to clear for every task. */
+    rows.indices = indices;
+    int rc = supply->spec.table ? rows_take(supply, task, &rows, err)
+                                : rows_draw(supply, task, scratch, &rows, err);
+    for (uint64_t row = 0; rc == 0;) {
+        rc = rows_collate(supply, task, scratch, &rows, &row, err);
+        if (rc != -EBADMSG || !supply->bad_samples)
+            break;
+        rc = row_replace(supply, task, scratch, &rows, row, err);
     }
-    return count;
+    if (rc == 0)
+        rows_record(supply, task, &rows);
+    return rc;
 }

@@ -1,4 +1,4 @@
-/* One worker's turn: a run of rows of one slice, and the copies that take them to a GPU. */
+/* One worker's turn: a run of rows of one slice. */
 #pragma once
 
 #include "daemon/stream/supply.h"
@@ -6,18 +6,18 @@
 struct task {
     struct step step;
     struct step_slice part; /* The slice's share of the step. */
+    const struct route_map *routes;
     uint32_t slot, slice;
+    uint64_t number;          /* Its place among the slice's tasks. */
+    uint64_t usual_rows;      /* Of the slot's tasks; a slice's last may have fewer. */
     uint64_t first_row, rows; /* Within the slice. */
 };
 
-/* How many rows a task takes, so that those of a slice are about equal. */
-uint64_t task_rows_choose(const struct supply *supply);
+/* How many rows a task takes, so that those of a slice are about equal. No routes give fewer than the first.
+ */
+uint64_t task_rows_choose(const struct supply *supply, const struct route_map *routes);
 
-/* Draws the rows' samples, records them for the consumer, and collates them into the slot. */
+/* Finds the rows' samples, collates the staged fields into the slot, and records the samples for the consumer
+ * and in `indices`, which has room for COLLATE_MAX_ROWS. */
 int task_fill(const struct supply *supply, const struct task *task, struct collate_scratch *scratch,
-              struct error *err);
-
-/* Lists what to copy to the shard once the task is filled: at most one copy a field. A field of which a task
- * holds little waits for the task that `ends_slice`, and then goes whole, together with its neighbours. */
-size_t task_copies(const struct supply *supply, const struct task *task, uint64_t task_rows, bool ends_slice,
-                   const struct shard *shard, struct copy *copies);
+              uint64_t *indices, struct error *err);

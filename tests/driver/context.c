@@ -95,6 +95,12 @@ CUresult cuDeviceGetName(char *name, int length, CUdevice device) {
     return CUDA_SUCCESS;
 }
 
+CUresult cuDeviceGetPCIBusId(char *id, int length, CUdevice device) {
+    DEVICE_CALL(CALL_PLAIN, device);
+    (void)snprintf(id, (size_t)length, "FFFE:%02X:00.0", gpu_of_device(device));
+    return CUDA_SUCCESS;
+}
+
 CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) {
     DEVICE_CALL(CALL_PLAIN, device);
     memset(uuid->bytes, SIM_UUID_BYTE, sizeof(uuid->bytes));

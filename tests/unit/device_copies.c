@@ -61,7 +61,6 @@ static void gather_check(bool pinned) {
     struct device_status status;
     cr_assert_eq(devices_status(&status, 1), 1);
     cr_expect_eq(status.copied_bytes, bytes);
-    cr_expect_gt(status.busy_ns, 0);
     rig_destroy(pinned);
 }
 

@@ -1,0 +1,55 @@
+/* Measures where a stream's time goes, and names the stage that limits it. Its owner does the locking. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* What the next batch to be handed over is waiting for. */
+enum stage {
+    STAGE_SLOT, /* The consumer has them all. */
+    STAGE_FILL,
+    STAGE_COPY,
+    STAGE_COUNT,
+};
+
+/* Since the stream opened, or in a window the difference of two. */
+struct totals {
+    uint64_t at_ns;
+    uint64_t batches, rows;
+    uint64_t stage_ns[STAGE_COUNT];
+    uint64_t task_ns, storage_ns; /* Summed over workers; the second is part of the first. */
+    uint64_t wait_ns;             /* The consumer's, by its own account. */
+};
+
+struct meter {
+    struct totals now;
+    struct totals marks[2]; /* The older first. */
+    enum stage stage;
+};
+
+void meter_start(struct meter *meter, uint64_t at_ns);
+
+/* Books the time since the last call to the stage that held then. */
+void meter_advance(struct meter *meter, uint64_t at_ns, enum stage stage);
+
+/* Whether a second has passed since the last mark. If so, update `now.wait_ns` and call meter_mark. */
+bool meter_mark_due(const struct meter *meter);
+void meter_mark(struct meter *meter);
+
+/* From the older mark until now: the last second or two. */
+struct totals meter_window(const struct meter *meter);
+
+/* What the workers do for this stream. */
+enum filling {
+    FILLING_COPIES,
+    FILLING_DECODES,
+    FILLING_PYTHON,
+};
+
+struct verdict {
+    const char *limit, *advice;
+    double wait_share;
+};
+
+/* `stuck` says that a read has not come back. */
+struct verdict meter_verdict(const struct totals *window, enum filling filling, bool stuck);

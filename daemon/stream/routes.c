@@ -1,0 +1,210 @@
+#include "daemon/stream/routes.h"
+
+#include <linux/magic.h>
+#include <stdlib.h>
+#include <sys/vfs.h>
+
+#include "common/text.h"
+#include "common/util.h"
+#include "daemon/stream/pins.h"
+
+/* The copy engine gathers rows of this size at the link's rate; at a quarter of it, at under a tenth. */
+#define LEAST_DIRECT_ROW_BYTES (64 * KIB)
+#define ZFS_SUPER_MAGIC 0x2fc12fc1
+
+struct route {
+    const struct column *column; /* NULL unless it may yet go direct, or has. */
+    struct pin **pins;           /* One for each segment, once asked for. */
+    char *reason;                /* Under routes->lock; NULL for lack of memory. */
+};
+
+struct map_link {
+    struct route_map map;
+    struct map_link *older; /* Batches in flight may still use it. */
+};
+
+/* But for the reasons and `current`, only the thread that creates and upgrades changes it. */
+struct routes {
+    const struct layout *layout;
+    struct uuid gpu;
+    bool has_gpu;
+    uint32_t candidates;
+    pthread_mutex_t lock;
+    struct map_link *_Atomic current; /* The release store of a whole map pairs with routes_current. */
+    struct route fields[];
+};
+
+static void reason_set(struct routes *routes, struct route *route, const char *text) {
+    char *copy = strdup(text);
+    pthread_mutex_lock(&routes->lock);
+    free(route->reason);
+    route->reason = copy;
+    pthread_mutex_unlock(&routes->lock);
+}
+
+static const char *field_obstacle(const struct spec *spec, const struct rings *rings,
+                                  const struct field *field, const struct column *plain) {
+    if (!rings->first_gpu)
+        return "no shard is on a GPU";
+    if (rings->on_host)
+        return "a shard is on the host";
+    if (spec->feed)
+        return "its samples are made in Python";
+    if (!plain)
+        return "its rows are converted or decoded";
+    return field->row_bytes < LEAST_DIRECT_ROW_BYTES ? "its rows are under 64 KiB" : NULL;
+}
+
+int routes_create(const struct spec *spec, const struct collator *collator, const struct rings *rings,
+                  const struct proto_gpus *gpus, struct routes **out, struct error *err) {
+    const struct layout *layout = rings->layout;
+    struct routes *routes = calloc(1, sizeof *routes + layout->field_count * sizeof *routes->fields);
+    struct map_link *staged = calloc(1, sizeof *staged);
+    if (!routes || !staged) {
+        free(routes);
+        free(staged);
+        return error_no_memory(err);
+    }
+    staged->map.staged_row_bytes = layout->row_bytes;
+    atomic_init(&routes->current, staged);
+    pthread_mutex_init(&routes->lock, NULL);
+    routes->layout = layout;
+    routes->has_gpu = rings->first_gpu;
+    if (!rings->on_host)
+        routes->gpu = gpus->uuids[rings->shards[0].gpu];
+    for (uint32_t i = 0; i < layout->field_count; i++) {
+        const struct column *plain = collator_plain_column(collator, i);
+        const char *obstacle = field_obstacle(spec, rings, &layout->fields[i], plain);
+        routes->fields[i].column = obstacle ? NULL : plain;
+        routes->candidates += !obstacle;
+        reason_set(routes, &routes->fields[i], obstacle ? obstacle : "its files are being pinned");
+    }
+    *out = routes;
+    return 0;
+}
+
+static void pins_release(struct route *route) {
+    for (size_t i = 0; route->pins && i < route->column->segment_count; i++)
+        pin_release(route->pins[i]);
+    free(route->pins);
+    route->pins = NULL;
+}
+
+void routes_destroy(struct routes *routes) {
+    if (!routes)
+        return;
+    for (uint32_t i = 0; i < routes->layout->field_count; i++) {
+        pins_release(&routes->fields[i]);
+        free(routes->fields[i].reason);
+    }
+    for (struct map_link *link = routes->current, *older; link; link = older) {
+        older = link->older;
+        free(link);
+    }
+    pthread_mutex_destroy(&routes->lock);
+    free(routes);
+}
+
+uint32_t routes_candidates(const struct routes *routes) {
+    return routes->candidates;
+}
+
+/* A network file system may drop or replace pages behind a pin's back. */
+static bool is_local(const struct file *file) {
+    static const uint32_t local[] = {EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC,
+                                     F2FS_SUPER_MAGIC, ZFS_SUPER_MAGIC, OVERLAYFS_SUPER_MAGIC,
+                                     TMPFS_MAGIC};
+    struct statfs system;
+    if (file->sealed || file->content->key.packed_end)
+        return true;
+    if (statfs(file->path, &system) < 0)
+        return false;
+    for (size_t i = 0; i < ARRAY_COUNT(local); i++)
+        if ((uint32_t)system.f_type == local[i])
+            return true;
+    return false;
+}
+
+/* A segment's rows all lie in one file, stored alike. -EAGAIN means that a later try may pass. */
+static int segment_examine(const struct segment *segment, struct content **content, struct error *err) {
+    if (segment->part->samples == 0)
+        return 0;
+    struct extent first;
+    part_locate(segment->part, segment->field, 0, &first);
+    const struct file *file = first.file;
+    *content = file->content;
+    if (first.encoded)
+        return error_set(err, -ENOTSUP, "%s is stored in Fortran order or another byte order", file->path);
+    if (!file->content->map)
+        return error_set(err, -ENOTSUP, "%s is not mapped", file->path);
+    if (!is_local(file))
+        return error_set(err, -ENOTSUP, "%s is not on a local file system", file->path);
+    if (!content_is_resident(file->content))
+        return error_set(err, -EAGAIN, "%s is not all in memory", file->path);
+    return 0;
+}
+
+/* The budget is asked for all files before any is pinned, so that a refusal wastes nothing. */
+static int route_pin(struct routes *routes, struct route *route, const atomic_bool *cancelled,
+                     struct error *err) {
+    size_t count = route->column->segment_count;
+    route->pins = calloc(count, sizeof(struct pin *));
+    int rc = route->pins ? 0 : error_no_memory(err);
+    for (size_t i = 0; rc == 0 && i < count; i++) {
+        struct content *content = NULL;
+        rc = segment_examine(&route->column->segments[i], &content, err);
+        if (rc == 0 && content)
+            rc = pin_acquire(content, &routes->gpu, &route->pins[i], err);
+    }
+    for (size_t i = 0; rc == 0 && i < count; i++) {
+        rc = route->pins[i] ? PIN_UNFINISHED : 0;
+        while (rc == PIN_UNFINISHED)
+            rc = atomic_load(cancelled) ? error_set(err, -ECANCELED, "the stream is closing")
+                                        : pin_advance(route->pins[i], err);
+    }
+    return rc;
+}
+
+static int map_extend(struct routes *routes, uint32_t field, struct error *err) {
+    struct map_link *link = malloc(sizeof *link);
+    if (!link)
+        return error_no_memory(err);
+    *link = (struct map_link){.map = *routes_current(routes), .older = routes->current};
+    link->map.direct[field] = routes->fields[field].column;
+    link->map.direct_count++;
+    link->map.staged_row_bytes -= routes->layout->fields[field].row_bytes;
+    atomic_store_explicit(&routes->current, link, memory_order_release);
+    return 0;
+}
+
+bool routes_upgrade(struct routes *routes, const atomic_bool *cancelled) {
+    bool again = false;
+    for (uint32_t i = 0; i < routes->layout->field_count; i++) {
+        struct route *route = &routes->fields[i];
+        if (!route->column || route->pins)
+            continue;
+        struct error err;
+        if (route_pin(routes, route, cancelled, &err) == 0 && map_extend(routes, i, &err) == 0)
+            continue;
+        pins_release(route);
+        reason_set(routes, route, err.text);
+        if (err.code == -EAGAIN)
+            again = true;
+        else
+            route->column = NULL;
+    }
+    return again;
+}
+
+const struct route_map *routes_current(const struct routes *routes) {
+    return &atomic_load_explicit(&routes->current, memory_order_acquire)->map;
+}
+
+const char *routes_describe(struct routes *routes, uint32_t field, struct error *reason) {
+    bool direct = routes_current(routes)->direct[field];
+    pthread_mutex_lock(&routes->lock);
+    const char *text = routes->fields[field].reason;
+    error_write(reason, 0, "%s", text && !direct ? text : "");
+    pthread_mutex_unlock(&routes->lock);
+    return direct ? "direct" : routes->has_gpu ? "staged" : "host";
+}

@@ -1,0 +1,88 @@
+#include "daemon/topology.h"
+
+#include <ctype.h>
+#include <limits.h>
+#include <linux/mempolicy.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "common/util.h"
+
+#define MAX_NODES 1024
+#define WORD_BITS (CHAR_BIT * sizeof(unsigned long))
+
+static _Thread_local int thread_node = NODE_ANY;
+
+static bool line_read(const char *path, char *line, int line_bytes) {
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return false;
+    bool read = fgets(line, line_bytes, file) != NULL;
+    fclose(file);
+    return read;
+}
+
+/* The kernel's list format, as in "0-15,64-79". */
+static cpu_set_t cpus_parse(char *list) {
+    cpu_set_t cpus;
+    CPU_ZERO(&cpus);
+    for (char *range; (range = strsep(&list, ",")) && isdigit((unsigned char)*range);) {
+        unsigned long first = strtoul(range, &range, 10);
+        unsigned long last = *range == '-' ? strtoul(range + 1, NULL, 10) : first;
+        for (unsigned long cpu = first; cpu <= last && cpu < CPU_SETSIZE; cpu++)
+            CPU_SET(cpu, &cpus);
+    }
+    return cpus;
+}
+
+struct place topology_place(const char *root, const char *bus_id, const cpu_set_t *allowed) {
+    const struct place anywhere = {.node = NODE_ANY, .cpus = *allowed};
+    char lower[32] = "";
+    for (size_t i = 0; bus_id[i] && i + 1 < sizeof lower; i++)
+        lower[i] = (char)tolower((unsigned char)bus_id[i]);
+    char path[PATH_MAX];
+    char line[4096];
+    snprintf(path, sizeof path, "%s/sys/bus/pci/devices/%s/numa_node", root, lower);
+    long node = line_read(path, line, sizeof line) ? strtol(line, NULL, 10) : NODE_ANY;
+    snprintf(path, sizeof path, "%s/sys/devices/system/node/node%ld/cpulist", root, node);
+    if (node < 0 || node >= MAX_NODES || !line_read(path, line, sizeof line))
+        return anywhere;
+    struct place place = {.node = (int)node, .cpus = cpus_parse(line)};
+    CPU_AND(&place.cpus, &place.cpus, allowed);
+    return CPU_COUNT(&place.cpus) == 0 || CPU_EQUAL(&place.cpus, allowed) ? anywhere : place;
+}
+
+/* The first thread, whose id is the process's, never enters a place. */
+cpu_set_t topology_allowed(void) {
+    cpu_set_t allowed;
+    if (sched_getaffinity(getpid(), sizeof allowed, &allowed) < 0)
+        memset(&allowed, 0xff, sizeof allowed);
+    return allowed;
+}
+
+void topology_enter(const struct place *place) {
+    int node = place ? place->node : NODE_ANY;
+    if (node == thread_node)
+        return;
+    cpu_set_t cpus = place ? place->cpus : topology_allowed();
+    (void)sched_setaffinity(0, sizeof cpus, &cpus);
+    thread_node = node;
+}
+
+int topology_thread_node(void) {
+    return thread_node;
+}
+
+void topology_move(const struct place *place, void *address, size_t bytes) {
+    uint64_t page_bytes = (uint64_t)getpagesize();
+    uint64_t first = round_up((uintptr_t)address, page_bytes);
+    uint64_t end = ((uintptr_t)address + bytes) / page_bytes * page_bytes;
+    if (place->node == NODE_ANY || first >= end)
+        return;
+    unsigned long nodes[MAX_NODES / WORD_BITS + 1] = {0};
+    nodes[(size_t)place->node / WORD_BITS] = 1UL << (size_t)place->node % WORD_BITS;
+    (void)syscall(SYS_mbind, first, end - first, MPOL_PREFERRED, nodes, MAX_NODES + 1, MPOL_MF_MOVE);
+}
