@@ -1,4 +1,4 @@
-/* loaderctl dump: runs the real pipeline and writes the valid rows as .npy files. */
+/* loaderctl dump: runs the real pipeline and writes the valid rows as .npy files, or draws them. */
 #include <inttypes.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -9,17 +9,19 @@
 #include "ctl/dump_paths.h"
 #include "ctl/feed.h"
 #include "ctl/output.h"
+#include "ctl/preview.h"
 #include "ctl/progress.h"
 #include "ctl/report.h"
 
 struct dump {
-    const char *folder, *state_path;
+    const char *folder, *state_path, *preview_path;
     uint64_t most_epochs, most_steps;
     struct spec_input spec;
     struct feed feed;
     uint32_t array_count;
-    struct output *arrays; /* The fields, then the indices. */
-    struct output state;
+    struct output *arrays; /* The fields, then the indices; none without a folder. */
+    struct output state, sheet;
+    struct preview preview;
     uint8_t *buffer, *replica_buffer; /* Each has room for any field of a shard. */
     uint64_t rows, steps;
 };
@@ -28,7 +30,8 @@ static const loaderd_field index_field = {
     .dtype = "int64", .item_bytes = sizeof(int64_t), .row_bytes = sizeof(int64_t)};
 
 static const loaderd_field *dump_field(const struct dump *dump, uint32_t array) {
-    return array + 1 < dump->array_count ? loaderd_stream_field(dump->feed.stream, array) : &index_field;
+    return array < dump->feed.info->field_count ? loaderd_stream_field(dump->feed.stream, array)
+                                                : &index_field;
 }
 
 static int spec_override(struct spec_input *spec, const struct arguments *arguments, const char *key,
@@ -53,11 +56,14 @@ static int state_load(struct spec_input *spec, const char *path, struct error *e
 static int dump_configure(struct dump *dump, const struct arguments *arguments, struct error *err) {
     dump->folder = arguments_text(arguments, "out");
     dump->state_path = arguments_text(arguments, "save-state");
-    if (!dump->folder)
+    dump->preview_path = arguments_text(arguments, "preview");
+    if (!dump->folder && !dump->preview_path)
         return error_set(err, USAGE_ERROR, "dump needs a folder to write to: --out DIR");
+    if (!dump->folder)
+        dump->most_steps = 1;
     int rc = arguments_integer(arguments, "epochs", 1, &dump->most_epochs, err);
     if (rc == 0)
-        rc = arguments_integer(arguments, "steps", 0, &dump->most_steps, err);
+        rc = arguments_integer(arguments, "steps", dump->preview_path ? 1 : 0, &dump->most_steps, err);
     if (rc == 0)
         rc = spec_input_read(arguments, &dump->spec, err);
     if (rc == 0)
@@ -87,12 +93,12 @@ static int array_start(struct dump *dump, uint32_t array, struct error *err) {
     return npy_start(&dump->arrays[array], field, err);
 }
 
-static int state_start(struct dump *dump, struct error *err) {
+static int named_start(struct dump *dump, struct output *output, const char *name, struct error *err) {
     /* The user chose this name, so a link is followed, not replaced. */
     char target[PATH_MAX];
-    const char *path = realpath(dump->state_path, target) ? target : dump->state_path;
+    const char *path = realpath(name, target) ? target : name;
     int rc = dump_path_check(path, &dump->spec, err);
-    return rc < 0 ? rc : output_open(&dump->state, path, err);
+    return rc < 0 ? rc : output_open(output, path, err);
 }
 
 static int dump_start(struct dump *dump, struct error *err) {
@@ -105,16 +111,20 @@ static int dump_start(struct dump *dump, struct error *err) {
     dump->arrays = calloc(info->field_count + 1, sizeof *dump->arrays);
     if (!dump->buffer || !dump->replica_buffer || !dump->arrays)
         return error_no_memory(err);
-    dump->array_count = info->field_count + 1;
+    dump->array_count = dump->folder ? info->field_count + 1 : 0;
 
     /* So that a limit on file size is an error like a full disk, and is cleaned up after. */
     signal(SIGXFSZ, SIG_IGN);
     int rc = interrupt_catch(err);
-    if (rc == 0)
+    if (rc == 0 && dump->preview_path)
+        rc = preview_start(&dump->preview, dump->feed.stream, info->shard_rows * info->shard_count, err);
+    if (rc == 0 && dump->folder)
         rc = output_folder(dump->folder, err);
     for (uint32_t array = 0; rc == 0 && array < dump->array_count; array++)
         rc = array_start(dump, array, err);
-    return rc == 0 && dump->state_path ? state_start(dump, err) : rc;
+    if (rc == 0 && dump->preview_path)
+        rc = named_start(dump, &dump->sheet, dump->preview_path, err);
+    return rc == 0 && dump->state_path ? named_start(dump, &dump->state, dump->state_path, err) : rc;
 }
 
 static int valid_rows_write(struct output *output, const loaderd_shard *shard, const uint8_t *data,
@@ -144,7 +154,11 @@ static int field_write(struct dump *dump, uint32_t first, uint32_t end, uint32_t
                              "; check the GPUs' memory, or report this as a bug",
                              field->name, first, replica, loaderd_batch_describe(dump->feed.batch)->step);
     }
-    return rc < 0 ? rc : valid_rows_write(&dump->arrays[number], shard, data, field->row_bytes, err);
+    if (rc == 0 && dump->preview_path && dump->steps == 0 && number == dump->preview.field)
+        preview_add(&dump->preview, shard, data);
+    return rc < 0 || !dump->folder
+               ? rc
+               : valid_rows_write(&dump->arrays[number], shard, data, field->row_bytes, err);
 }
 
 static int batch_write(struct dump *dump, struct error *err) {
@@ -156,7 +170,7 @@ static int batch_write(struct dump *dump, struct error *err) {
             end++;
         for (uint32_t field = 0; rc == 0 && field < info->field_count; field++)
             rc = field_write(dump, first, end, field, err);
-        if (rc == 0)
+        if (rc == 0 && dump->folder)
             rc = valid_rows_write(&dump->arrays[info->field_count], shard, (const uint8_t *)shard->indices,
                                   index_field.row_bytes, err);
         dump->rows += shard->valid_rows;
@@ -198,10 +212,9 @@ static int state_finish(struct dump *dump, struct error *err) {
     return rc < 0 ? rc : output_finish(&dump->state, err);
 }
 
-/* The indices go first and come last, so a folder that has them holds one whole dump. The state follows
- * the rows that it counts. */
-static int dump_finish(struct dump *dump, struct error *err) {
-    int rc = dump->state_path ? state_finish(dump, err) : 0;
+/* The indices go first and come last, so a folder that has them holds one whole dump. */
+static int arrays_publish(struct dump *dump, struct error *err) {
+    int rc = 0;
     for (uint32_t array = 0; rc == 0 && array < dump->array_count; array++)
         rc = npy_finish(&dump->arrays[array], dump_field(dump, array), dump->rows, err);
     const char *indices = dump->arrays[dump->array_count - 1].path;
@@ -210,6 +223,18 @@ static int dump_finish(struct dump *dump, struct error *err) {
                        strerror(errno));
     for (uint32_t array = 0; rc == 0 && array < dump->array_count; array++)
         rc = output_publish(&dump->arrays[array], err);
+    return rc;
+}
+
+/* The state follows the rows that it counts. */
+static int dump_finish(struct dump *dump, struct error *err) {
+    int rc = dump->state_path ? state_finish(dump, err) : 0;
+    if (rc == 0 && dump->preview_path)
+        rc = preview_write(&dump->preview, &dump->sheet, err);
+    if (rc == 0 && dump->folder)
+        rc = arrays_publish(dump, err);
+    if (rc == 0 && dump->preview_path)
+        rc = output_publish(&dump->sheet, err);
     return rc == 0 && dump->state_path ? output_publish(&dump->state, err) : rc;
 }
 
@@ -217,6 +242,8 @@ static void dump_clear(struct dump *dump) {
     for (uint32_t array = 0; array < dump->array_count; array++)
         output_discard(&dump->arrays[array]);
     output_discard(&dump->state);
+    output_discard(&dump->sheet);
+    preview_clear(&dump->preview);
     feed_close(&dump->feed);
     spec_input_clear(&dump->spec);
     free(dump->arrays);
@@ -236,7 +263,10 @@ static int dump_run(const struct arguments *arguments, struct error *err) {
     if (rc == 0)
         rc = dump_finish(&dump, err);
     dump_clear(&dump);
-    if (rc == 0)
+    if (rc == 0 && dump.preview_path)
+        report_line("Drew %zu picture%s in %s", dump.preview.count, plural(dump.preview.count),
+                    dump.preview_path);
+    if (rc == 0 && dump.folder)
         report_line("Wrote %" PRIu64 " row%s from %" PRIu64 " step%s to %s", dump.rows, plural(dump.rows),
                     dump.steps, plural(dump.steps), dump.folder);
     return rc;
@@ -253,6 +283,7 @@ const struct command dump_command = {
     .flags =
         {
             {"out", "DIR", "the folder to write to, made if missing"},
+            {"preview", "FILE.png", "draw the first batch's pictures; --out may then be left out"},
             DEVICE_FLAG,
             {"rank", "N", "this consumer's rank"},
             {"world", "N", "the number of ranks"},

@@ -1,0 +1,22 @@
+/* A contact sheet: one batch's pictures in a grid, as a PNG. */
+#pragma once
+
+#include "ctl/output.h"
+
+struct preview {
+    uint32_t field; /* The one that is drawn. */
+    size_t height, width, channels;
+    size_t columns, room, count; /* In pictures. */
+    size_t stride_bytes;
+    uint8_t *sheet;
+};
+
+/* Picks the stream's first field of pictures. `preview` starts zeroed, and preview_clear frees it whatever
+ * the result. */
+int preview_start(struct preview *preview, loaderd_stream *stream, uint64_t batch_rows, struct error *err);
+void preview_clear(struct preview *preview);
+
+/* Draws the shard's valid rows, as far as the sheet has room. */
+void preview_add(struct preview *preview, const loaderd_shard *shard, const uint8_t *data);
+
+int preview_write(const struct preview *preview, struct output *output, struct error *err);

@@ -1,0 +1,71 @@
+/* Tells a picture's format by its content, and holds what all formats share: the limits and EXIF. */
+#include "daemon/collate/image/decode.h"
+
+#include <inttypes.h>
+
+#define EXIF_ORIENTATION_TAG 0x0112
+#define EXIF_ENTRY_BYTES 12
+#define EXIF_LONG 4
+
+static const struct picture_format *const formats[] = {&jpeg_picture, &png_picture, &webp_picture};
+
+int decode_picture(struct decoding *decoding, struct error *err) {
+    if (decoding->file.left_bytes == 0)
+        return error_set(err, -EBADMSG, "the picture is empty; fetch it again or remove it");
+    for (size_t i = 0; i < ARRAY_COUNT(formats); i++)
+        if (formats[i]->probe(decoding->file))
+            return formats[i]->decode(decoding, err);
+    return error_set(err, -EBADMSG,
+                     "not a JPEG, PNG or WebP picture; convert it to one of those or remove it");
+}
+
+/* The value of a directory entry that is an orientation, or else 0. */
+static uint64_t entry_orientation(struct cursor entry, bool big_endian) {
+    uint64_t tag, type, value;
+    bool found = cursor_integer(&entry, 2, big_endian, &tag) && tag == EXIF_ORIENTATION_TAG &&
+                 cursor_integer(&entry, 2, big_endian, &type) && cursor_take(&entry, 4) &&
+                 cursor_integer(&entry, type == EXIF_LONG ? 4 : 2, big_endian, &value);
+    return found && value <= 8 ? value : 0;
+}
+
+/* Broken EXIF data is common and harms no pixel, so it counts as upright. */
+static uint32_t exif_orientation(struct cursor exif) {
+    if (cursor_skip(&exif, "Exif"))
+        cursor_take(&exif, 2);
+    struct cursor header = exif;
+    bool big_endian = cursor_skip(&header, "MM");
+    uint64_t offset, entries;
+    if ((!big_endian && !cursor_skip(&header, "II")) || !cursor_take(&header, 2) ||
+        !cursor_integer(&header, 4, big_endian, &offset) || !cursor_take(&exif, offset) ||
+        !cursor_integer(&exif, 2, big_endian, &entries))
+        return 1;
+    do {
+        uint64_t orientation = entries ? entry_orientation(exif, big_endian) : 1;
+        if (orientation)
+            return (uint32_t)orientation;
+        entries--;
+    } while (cursor_take(&exif, EXIF_ENTRY_BYTES));
+    return 1;
+}
+
+int decoding_plan(struct decoding *decoding, uint32_t width, uint32_t height, struct cursor exif,
+                  struct error *err) {
+    if (width > PICTURE_MAX_SIDE || height > PICTURE_MAX_SIDE ||
+        (uint64_t)width * height > PICTURE_MAX_PIXELS)
+        return error_set(err, -EBADMSG,
+                         "the picture is %u wide and %u high, past the limit of %" PRIu64
+                         " pixels or %u a side; scale it down or remove it",
+                         width, height, PICTURE_MAX_PIXELS, PICTURE_MAX_SIDE);
+    decoding->header = (struct picture_header){width, height, exif_orientation(exif)};
+    return decoding->plan(decoding, err);
+}
+
+int decoding_reserve(struct decoding *decoding, struct range x, struct range y, uint32_t channels,
+                     struct error *err) {
+    size_t stride_bytes = (size_t)range_length(x) * channels;
+    if (!buffer_reserve(decoding->memory, stride_bytes * range_length(y)))
+        return error_no_memory(err);
+    decoding->pixels = (struct pixels){
+        .data = decoding->memory->data, .stride_bytes = stride_bytes, .channels = channels, .x = x, .y = y};
+    return 0;
+}

@@ -1,0 +1,62 @@
+/* Turns a picture file's bytes into pixels. Errors do not name the file, which only the caller knows. */
+#pragma once
+
+#include "common/error.h"
+#include "daemon/collate/image/buffer.h"
+#include "daemon/collate/image/pixels.h"
+#include "daemon/source/cursor.h"
+
+#define PICTURE_MAX_SIDE 65500U /* libjpeg's own limit. */
+#define PICTURE_MAX_PIXELS (UINT64_C(1) << 27)
+
+struct picture_header {
+    uint32_t width, height; /* As stored. */
+    uint32_t orientation;   /* EXIF's, from 1 to 8. */
+};
+
+/* The least that a decoder must give. */
+struct wanted {
+    struct range x, y;
+    uint32_t most_shift; /* How far it may reduce them. */
+    bool gray;           /* A grey picture may then come with one channel. */
+};
+
+#define DECODE_ENOUGH 1
+
+struct decoding {
+    struct cursor file;
+    struct buffer *memory; /* For the pixels. */
+
+    /* Called once the header is known to be within the limits. Sets `wanted` and returns 0, or returns what
+     * decoding then stops with: an error or DECODE_ENOUGH. */
+    int (*plan)(struct decoding *decoding, struct error *err);
+
+    struct picture_header header;
+    struct wanted wanted;
+    struct pixels pixels;
+};
+
+/* -EBADMSG if the file is no picture, is cut short or damaged, or is past a limit. */
+int decode_picture(struct decoding *decoding, struct error *err);
+
+/* The rest is for the formats. */
+
+struct picture_format {
+    bool (*probe)(struct cursor file);
+    int (*decode)(struct decoding *decoding, struct error *err);
+};
+
+extern const struct picture_format jpeg_picture, png_picture, webp_picture;
+
+/* Takes the header and its EXIF data, which may be empty. A format goes on only if this returns 0. */
+int decoding_plan(struct decoding *decoding, uint32_t width, uint32_t height, struct cursor exif,
+                  struct error *err);
+
+/* Makes room for these pixels. */
+int decoding_reserve(struct decoding *decoding, struct range x, struct range y, uint32_t channels,
+                     struct error *err);
+
+#define decoding_damaged(err, format, cause)                                                                 \
+    error_set(err, -EBADMSG, "the " format " is damaged (%s); replace or remove it", cause)
+#define decoding_cut_short(err, format)                                                                      \
+    error_set(err, -EBADMSG, "the " format " is cut short; fetch it again or remove it")

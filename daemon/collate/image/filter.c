@@ -1,0 +1,115 @@
+/* Pillow's triangle filter in fixed point, and kernels for any processor. */
+#include "daemon/collate/vectorize.h"
+
+#include "daemon/collate/image/filter.h"
+
+#include <string.h>
+
+#define DOWN_BLOCK_BYTES 256
+
+/* In pixels from the axis's start. */
+struct triangle {
+    double center, radius;
+    struct range reach;
+};
+
+static struct triangle triangle_at(const struct axis *axis, uint32_t output) {
+    double step = (double)axis->length / axis->scaled;
+    struct triangle triangle = {.center = (axis->skip + output + 0.5) * step, .radius = step > 1 ? step : 1};
+    double first = triangle.center - triangle.radius + 0.5, end = triangle.center + triangle.radius + 0.5;
+    triangle.reach =
+        (struct range){first > 0 ? (uint32_t)first : 0, end < axis->length ? (uint32_t)end : axis->length};
+    return triangle;
+}
+
+static double triangle_height(const struct triangle *triangle, uint32_t pixel) {
+    return triangle->radius - __builtin_fabs(pixel + 0.5 - triangle->center);
+}
+
+static struct range triangle_inputs(const struct axis *axis, uint32_t output) {
+    struct range reach = triangle_at(axis, output).reach;
+    return (struct range){axis->start + reach.first, axis->start + reach.end};
+}
+
+struct range filter_reach(const struct axis *axis) {
+    return (struct range){triangle_inputs(axis, 0).first, triangle_inputs(axis, axis->count - 1).end};
+}
+
+/* A reduced pixel gets the weights of the whole ones that it stands for, so a crop's edges need not fall
+ * between reduced pixels. Rounding the running sum keeps the total exact however small each weight is. */
+static void weights_fill(int16_t *weights, const struct axis *axis, uint32_t output, uint32_t shift) {
+    struct triangle triangle = triangle_at(axis, output);
+    double total = 0, sum = 0;
+    for (uint32_t pixel = triangle.reach.first; pixel < triangle.reach.end; pixel++)
+        total += triangle_height(&triangle, pixel);
+    double unit = (1 << WEIGHT_BITS) / total;
+    uint32_t first = (axis->start + triangle.reach.first) >> shift;
+    int given = 0;
+    for (uint32_t pixel = triangle.reach.first; pixel < triangle.reach.end; pixel++) {
+        sum += triangle_height(&triangle, pixel);
+        int due = (int)(sum * unit + 0.5); /* NOLINT(bugprone-incorrect-roundings): never negative. */
+        weights[((axis->start + pixel) >> shift) - first] += due - given;
+        given = due;
+    }
+}
+
+bool filter_build(struct filter *filter, const struct axis *axis, uint32_t shift, struct buffer *memory) {
+    uint64_t most_taps = 1, outputs = round_up(axis->count, FILTER_GROUP);
+    for (uint32_t i = 0; i < axis->count; i++)
+        most_taps = max_u64(most_taps, range_length(range_reduce(triangle_inputs(axis, i), shift)));
+    *filter = (struct filter){.count = axis->count,
+                              .stride = (uint32_t)round_up(most_taps, FILTER_GROUP),
+                              .inputs = range_reduce(filter_reach(axis), shift)};
+    size_t bytes = outputs * (sizeof(*filter->taps) + filter->stride * sizeof(*filter->weights));
+    if (!buffer_reserve(memory, bytes))
+        return false;
+    filter->taps = memset(memory->data, 0, bytes);
+    filter->weights = (int16_t *)(filter->taps + outputs);
+    for (uint32_t i = 0; i < axis->count; i++) {
+        size_t place = axis->reversed ? axis->count - 1 - i : i;
+        struct range taps = range_reduce(triangle_inputs(axis, i), shift);
+        filter->taps[place] =
+            (struct range){taps.first - filter->inputs.first, taps.end - filter->inputs.first};
+        weights_fill(filter->weights + place * filter->stride, axis, i, shift);
+    }
+    return true;
+}
+
+static void portable_down(const uint8_t *from, size_t stride_bytes, const int16_t *weights, uint32_t taps,
+                          size_t bytes, uint8_t *to) {
+    for (size_t done = 0; done < bytes; done += DOWN_BLOCK_BYTES) {
+        size_t count = min_u64(bytes - done, DOWN_BLOCK_BYTES);
+        int32_t sums[DOWN_BLOCK_BYTES] = {0};
+        for (uint32_t tap = 0; tap < taps; tap++)
+            for (size_t i = 0; i < count; i++)
+                sums[i] += weights[tap] * from[tap * stride_bytes + done + i];
+        for (size_t i = 0; i < count; i++)
+            to[done + i] = (uint8_t)((sums[i] + WEIGHT_HALF) >> WEIGHT_BITS);
+    }
+}
+
+static inline void row_across(const struct filter *filter, size_t channels, const uint8_t *from,
+                              uint8_t *restrict to) {
+    for (size_t i = 0; i < filter->count; i++) {
+        const int16_t *weight = filter->weights + i * filter->stride;
+        int32_t sums[3] = {WEIGHT_HALF, WEIGHT_HALF, WEIGHT_HALF};
+        for (size_t pixel = filter->taps[i].first; pixel < filter->taps[i].end; pixel++, weight++)
+            for (size_t c = 0; c < channels; c++)
+                sums[c] += *weight * from[pixel * channels + c];
+        for (size_t c = 0; c < channels; c++)
+            *to++ = (uint8_t)(sums[c] >> WEIGHT_BITS);
+    }
+}
+
+static void portable_across(const struct filter *filter, uint32_t channels, const uint8_t *const from[2],
+                            uint8_t *const to[2]) {
+    for (int row = 0; row < 2; row++) {
+        /* A constant lets the compiler unroll the channels. */
+        if (channels == 1)
+            row_across(filter, 1, from[row], to[row]);
+        else
+            row_across(filter, 3, from[row], to[row]);
+    }
+}
+
+const struct filter_kernels filter_portable = {.down = portable_down, .across = portable_across};

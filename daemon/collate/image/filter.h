@@ -1,0 +1,41 @@
+/* The weights of an antialiased bilinear resize in one direction, and the loops that apply them. */
+#pragma once
+
+#include "daemon/collate/image/buffer.h"
+#include "daemon/collate/image/pixels.h"
+#include "daemon/collate/image/view.h"
+
+#define WEIGHT_BITS 14
+#define WEIGHT_HALF (1 << (WEIGHT_BITS - 1))
+#define FILTER_GROUP 4 /* Vector code takes outputs, and each one's weights, this many at a time. */
+
+/* Outputs and weights are both padded to whole groups, with weights of 0. */
+struct filter {
+    uint32_t count, stride; /* Outputs, and the weights of each. */
+    struct range inputs;    /* All that it reads, in reduced pixels. */
+    struct range *taps;     /* What each output reads, counted from inputs.first. */
+    int16_t *weights;       /* Those of an output sum to exactly 1 << WEIGHT_BITS. */
+};
+
+/* The picture's whole pixels that the axis reads. */
+struct range filter_reach(const struct axis *axis);
+
+/* For pixels reduced by `shift`. The tables lie in `memory`. False for lack of it. */
+bool filter_build(struct filter *filter, const struct axis *axis, uint32_t shift, struct buffer *memory);
+
+/* Every set of kernels gives the same bytes. */
+struct filter_kernels {
+    /* Blends `taps` rows into one. May read and write up to BUFFER_SLACK_BYTES past `bytes`. */
+    void (*down)(const uint8_t *from, size_t stride_bytes, const int16_t *weights, uint32_t taps,
+                 size_t bytes, uint8_t *to);
+
+    /* Resizes two rows. May read `filter->stride` pixels and BUFFER_SLACK_BYTES past each, but writes no more
+     * than its outputs. */
+    void (*across)(const struct filter *filter, uint32_t channels, const uint8_t *const from[2],
+                   uint8_t *const to[2]);
+};
+
+extern const struct filter_kernels filter_portable;
+
+/* The fastest that this processor runs. */
+const struct filter_kernels *filter_fastest(void);

@@ -1,0 +1,121 @@
+/* Plans a field of pictures, and reads and renders its rows. */
+#include "daemon/collate/image/kind.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/util.h"
+#include "daemon/collate/image/render.h"
+
+#define PIXEL_COST_BYTES 32
+#define LEAST_COST_BYTES (256 * KIB) /* A small row may still come from a large picture. */
+#define SIZE_ATTEMPTS 1000           /* Bad samples at the start are for on_error to judge. */
+
+static bool image_applies(const struct column *column, const json_t *options) {
+    return keys_get(options, "image") || (column->pictures && !keys_get(options, "length"));
+}
+
+static struct cursor blob_cursor(const struct blob *blob) {
+    return (struct cursor){blob->data, blob->bytes};
+}
+
+static int sample_blame(const struct column *column, uint64_t sample, int rc, struct error *err) {
+    return rc == -EBADMSG ? error_set(err, rc, "%s: %s", column_name_sample(column, sample).text, err->text)
+                          : rc;
+}
+
+static int size_try(const struct column *column, uint64_t sample, struct collate_scratch *scratch,
+                    struct image_options *options, struct error *err) {
+    int rc = column_read(column, sample, scratch->reader, &scratch->blob, err);
+    if (rc == 0)
+        rc = sample_blame(column, sample, render_adopt_size(options, blob_cursor(&scratch->blob), err), err);
+    return reader_finish(scratch->reader, rc, err);
+}
+
+/* Takes the size of the first picture that has one. If none has, the first one's error stands. */
+static int size_find(const struct column *column, struct image_options *options, struct error *err) {
+    struct collate_scratch *scratch = collate_scratch_create();
+    if (!scratch)
+        return error_no_memory(err);
+    const struct segment *last = &column->segments[column->segment_count - 1];
+    uint64_t attempts = min_u64(last->first + last->part->samples, SIZE_ATTEMPTS);
+    int rc = attempts
+                 ? size_try(column, 0, scratch, options, err)
+                 : error_set(err, -EINVAL, "the field \"%s\" has no picture to take a size from; give it one",
+                             column->name);
+    for (uint64_t sample = 1; rc == -EBADMSG && sample < attempts; sample++) {
+        struct error later;
+        rc = size_try(column, sample, scratch, options, &later);
+        if (rc < 0 && rc != -EBADMSG)
+            *err = later;
+    }
+    collate_scratch_destroy(scratch);
+    return rc;
+}
+
+static int image_plan(struct recipe *recipe, const json_t *own, const char *where, struct error *err) {
+    const struct column *column = recipe->column;
+    if (!column->variable || column->type.dtype != DTYPE_UINT8)
+        return error_set(err, -EINVAL,
+                         "%s.image: the field holds numbers, not picture files; remove \"image\", which is "
+                         "for class folders and tar members",
+                         where);
+    struct image_options *options = recipe->state = malloc(sizeof(*options));
+    if (!options)
+        return error_no_memory(err);
+    char place[sizeof("fields..image") + PROTO_NAME_BYTES];
+    (void)snprintf(place, sizeof(place), "%s.image", where);
+    int rc = image_options_parse(keys_get(own, "image"), place, options, err);
+    if (rc == 0 && !options->width)
+        rc = size_find(column, options, err);
+    if (rc < 0)
+        return rc;
+    struct field *field = recipe->field;
+    uint64_t pixels = (uint64_t)options->height * options->width;
+    field->dtype = DTYPE_UINT8;
+    field->ndim = 3;
+    field->shape[0] = options->height;
+    field->shape[1] = options->width;
+    field->shape[2] = options->channels;
+    field->row_bytes = pixels * options->channels;
+    recipe->row_cost_bytes = max_u64(pixels * PIXEL_COST_BYTES, LEAST_COST_BYTES);
+    return 0;
+}
+
+static void decoder_destroy(void *decoder) {
+    renderer_destroy(decoder);
+}
+
+static int row_fill(const struct recipe *recipe, struct collate_scratch *scratch, uint64_t sample,
+                    uint64_t key, uint8_t *out, struct error *err) {
+    int rc = column_read(recipe->column, sample, scratch->reader, &scratch->blob, err);
+    if (rc < 0)
+        return rc;
+    rc = render_row(scratch->decoder, recipe->state, blob_cursor(&scratch->blob), key, out, err);
+    return sample_blame(recipe->column, sample, rc, err);
+}
+
+static int image_fill(const struct recipe *recipe, struct collate_scratch *scratch, struct collate_task *task,
+                      uint8_t *out, struct error *err) {
+    if (!scratch->decoder) {
+        scratch->decoder = renderer_create();
+        if (!scratch->decoder)
+            return error_no_memory(err);
+        scratch->decoder_destroy = decoder_destroy;
+    }
+    for (uint64_t row = 0; row < task->rows; row++) {
+        int rc = row_fill(recipe, scratch, task->indices[row], task->keys[row],
+                          out + row * recipe->field->row_bytes, err);
+        if (rc == -EBADMSG)
+            task->rows = row;
+        if (rc < 0)
+            return rc;
+    }
+    return 0;
+}
+
+const struct field_kind image_kind = {.options = (const char *const[]){"image", NULL},
+                                      .applies = image_applies,
+                                      .plan = image_plan,
+                                      .fill = image_fill,
+                                      .decodes = true};
