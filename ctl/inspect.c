@@ -15,6 +15,10 @@ static void dataset_print(const json_t *dataset) {
                     member_text(field, "dtype"), report_list(json_object_get(field, "shape")).text,
                     member_text(field, "format"), files, plural(files));
     }
+    const json_t *classes = json_object_get(dataset, "classes");
+    size_t count = json_array_size(classes);
+    if (count)
+        report_line("%zu class%s: %s", count, count == 1 ? "" : "es", report_list(classes).text);
 }
 
 static int inspect_run(const struct arguments *arguments, struct error *err) {
@@ -22,7 +26,7 @@ static int inspect_run(const struct arguments *arguments, struct error *err) {
     json_t *dataset = NULL;
     int rc = spec_input_read(arguments, &spec, err);
     if (rc == 0)
-        rc = spec_input_inspect(&spec, arguments, &dataset, err);
+        rc = spec_input_ask(&spec, "inspect", arguments, &dataset, err);
     if (rc == 0 && arguments_text(arguments, "json"))
         rc = report_json(dataset, err);
     else if (rc == 0)

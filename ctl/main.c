@@ -8,10 +8,12 @@
 #include "ctl/command.h"
 #include "ctl/progress.h"
 
-extern const struct command status_command, inspect_command, dump_command, bench_command, stop_command;
+extern const struct command status_command, top_command, tune_command, inspect_command, dump_command,
+    bench_command, check_command, doctor_command, stop_command;
 
 static const struct command *const commands[] = {
-    &status_command, &inspect_command, &dump_command, &bench_command, &stop_command,
+    &status_command, &top_command,   &tune_command,   &inspect_command, &dump_command,
+    &bench_command,  &check_command, &doctor_command, &stop_command,
 };
 
 static void flags_print(const struct flag *flags) {
@@ -97,6 +99,7 @@ int main(int argc, char **argv) {
     if (rc == 0)
         return 0;
 
+    fflush(stdout); /* A command's findings come before its verdict. */
     fprintf(stderr, "loaderctl: %s\n", err.text);
     /* Ending by the signal itself tells a calling shell to stop its script too. */
     if (interrupt_signal())

@@ -3,6 +3,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/text.h"
 #include "ctl/progress.h"
@@ -56,16 +57,29 @@ int report_json(const json_t *value, struct error *err) {
 }
 
 struct list_text report_list(const json_t *array) {
+    static const char more[] = ", ...";
     struct list_text list = {""};
     size_t used = 0;
-    for (size_t i = 0; i < json_array_size(array) && used < sizeof list.text; i++) {
+    for (size_t i = 0; i < json_array_size(array); i++) {
         const json_t *item = json_array_get(array, i);
-        char number[24];
-        snprintf(number, sizeof number, "%" JSON_INTEGER_FORMAT, json_integer_value(item));
-        used += (size_t)snprintf(list.text + used, sizeof list.text - used, "%s%s", i ? ", " : "",
-                                 json_is_string(item) ? json_string_value(item) : number);
+        char number[24] = "?";
+        if (json_is_integer(item))
+            snprintf(number, sizeof number, "%" JSON_INTEGER_FORMAT, json_integer_value(item));
+        const char *text = json_is_string(item) ? json_string_value(item) : number;
+        if (used + strlen(", ") + strlen(text) + sizeof more > sizeof list.text) {
+            memcpy(list.text + used, more, sizeof more);
+            break;
+        }
+        used += (size_t)snprintf(list.text + used, sizeof list.text - used, "%s%s", i ? ", " : "", text);
     }
     return list;
+}
+
+struct usage_text report_usage(const json_t *budget) {
+    struct usage_text usage;
+    snprintf(usage.text, sizeof usage.text, "%s of %s", text_size(member_count(budget, "used_bytes")).text,
+             text_size(member_count(budget, "limit_bytes")).text);
+    return usage;
 }
 
 const char *plural(uint64_t count) {

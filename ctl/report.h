@@ -19,12 +19,18 @@ void report_note(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 int report_json(const json_t *value, struct error *err);
 
-/* Joins an array's strings or whole numbers with commas. The result lives until the end of the full
- * expression. */
+/* Joins an array's strings or whole numbers with commas; a null is "?". The result lives until the end of the
+ * full expression. */
 struct list_text {
     char text[1024];
 };
 struct list_text report_list(const json_t *array);
+
+/* A budget's or a device's memory, as "1.0 GiB of 8.0 GiB". The result lives as report_list's does. */
+struct usage_text {
+    char text[64];
+};
+struct usage_text report_usage(const json_t *budget);
 
 /* The ending of a noun for this many. */
 const char *plural(uint64_t count);

@@ -9,6 +9,13 @@
 
 #define PATIENCE_S 10
 
+const char *request_named_socket(const struct arguments *arguments) {
+    const char *socket = arguments_text(arguments, "socket");
+    if (!socket)
+        socket = getenv("LOADERD_SOCKET");
+    return socket && socket[0] ? socket : NULL;
+}
+
 int request_send(struct connection *connection, json_t *request, const loaderd_options *options,
                  json_t **reply, struct error *err) {
     char *text = request ? json_dumps(request, JSON_COMPACT) : NULL;
@@ -79,10 +86,8 @@ int request_statuses(const struct arguments *arguments, json_t **daemons, bool *
     struct survey survey = {.daemons = json_array(), .err = err};
     if (!survey.daemons)
         return error_no_memory(err);
-    const char *socket = arguments_text(arguments, "socket");
-    if (!socket)
-        socket = getenv("LOADERD_SOCKET");
-    if (socket && socket[0])
+    const char *socket = request_named_socket(arguments);
+    if (socket)
         survey.rc = status_append(survey.daemons, socket, err);
     else
         connection_list(survey_visit, &survey);

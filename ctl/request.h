@@ -6,6 +6,11 @@
 #include "client/connection.h"
 #include "ctl/command.h"
 
+#define NO_DAEMON_TEXT "No daemon is running. One starts when a stream is opened."
+
+/* The socket that --socket or $LOADERD_SOCKET names, or NULL. */
+const char *request_named_socket(const struct arguments *arguments);
+
 /* Takes over `request`, which may be NULL for lack of memory. */
 int request_send(struct connection *connection, json_t *request, const loaderd_options *options,
                  json_t **reply, struct error *err);

@@ -178,8 +178,8 @@ int spec_input_set(struct spec_input *spec, const char *key, json_t *value, stru
     return json_object_set_new(spec->root, key, value) < 0 ? error_no_memory(err) : 0;
 }
 
-int spec_input_inspect(const struct spec_input *spec, const struct arguments *arguments, json_t **reply,
-                       struct error *err) {
+int spec_input_ask(const struct spec_input *spec, const char *command, const struct arguments *arguments,
+                   json_t **reply, struct error *err) {
     loaderd_options options = progress_options(arguments, spec->directory);
     json_t *directory = NULL;
     struct connection connection;
@@ -188,7 +188,7 @@ int spec_input_inspect(const struct spec_input *spec, const struct arguments *ar
         rc = connection_open(&options, &connection, err);
     if (rc == 0) {
         json_t *request =
-            json_pack("{ss sO sO}", "command", "inspect", "directory", directory, "spec", spec->root);
+            json_pack("{ss sO sO}", "command", command, "directory", directory, "spec", spec->root);
         rc = request_send(&connection, request, &options, reply, err);
         connection_close(&connection);
     }
@@ -212,7 +212,7 @@ static double sample_bytes(const json_t *inspected) {
 
 static int batch_size_choose(struct spec_input *spec, const struct arguments *arguments, struct error *err) {
     json_t *inspected = NULL;
-    int rc = spec_input_inspect(spec, arguments, &inspected, err);
+    int rc = spec_input_ask(spec, "inspect", arguments, &inspected, err);
     if (rc < 0)
         return rc;
     double bytes = sample_bytes(inspected);

@@ -27,9 +27,9 @@ int spec_input_set(struct spec_input *spec, const char *key, json_t *value, stru
 /* Applies --device, and gives a bare source a batch size. */
 int spec_input_complete(struct spec_input *spec, const struct arguments *arguments, struct error *err);
 
-/* Asks the daemon what the spec's data holds. */
-int spec_input_inspect(const struct spec_input *spec, const struct arguments *arguments, json_t **reply,
-                       struct error *err);
+/* Puts a request about the spec to the daemon, such as "inspect", showing its progress. */
+int spec_input_ask(const struct spec_input *spec, const char *command, const struct arguments *arguments,
+                   json_t **reply, struct error *err);
 
 /* Reads a JSON file, or standard input for "-". */
 int json_file_read(const char *path, json_t **out, struct error *err);

@@ -3,19 +3,13 @@
 #include <stdio.h>
 
 #include "common/text.h"
+#include "ctl/metrics.h"
 #include "ctl/report.h"
 #include "ctl/request.h"
 
-static void budget_print(const char *name, const json_t *budget) {
-    report_line("  %s memory: %s of %s", name, text_size(member_count(budget, "used_bytes")).text,
-                text_size(member_count(budget, "limit_bytes")).text);
-}
-
 static void device_print(const json_t *device) {
-    report_line("  %s (%s): %s of %s, %s copied", member_text(device, "uuid"), member_text(device, "name"),
-                text_size(member_count(device, "used_bytes")).text,
-                text_size(member_count(device, "limit_bytes")).text,
-                text_size(member_count(device, "copied_bytes")).text);
+    report_line("  %s (%s): %s, %s copied", member_text(device, "uuid"), member_text(device, "name"),
+                report_usage(device).text, text_size(member_count(device, "copied_bytes")).text);
 }
 
 static void stream_print_work(const json_t *stream) {
@@ -25,9 +19,28 @@ static void stream_print_work(const json_t *stream) {
     report_line("    %.0f rows/s, %.2f GB/s; %" PRIu64 " batches, for which the consumer waited %.1f s",
                 member_number(stream, "rows_per_s"), member_number(stream, "bytes_per_s") / 1e9,
                 member_count(stream, "batches"), member_number(stream, "wait_s"));
-    report_line("    %" PRIu64 " of %" PRIu64 " slots ready, %s of host memory",
+    report_line("    %" PRIu64 " of %" PRIu64 " slots ready, prefetch %" PRIu64 ", priority %" PRIu64
+                ", %s of host memory",
                 member_count(stream, "ready_slots"), member_count(stream, "slots"),
+                member_count(stream, "prefetch"), member_count(stream, "priority"),
                 text_size(member_count(stream, "host_bytes")).text);
+}
+
+static void limit_print(const json_t *stream) {
+    const char *limit = member_text(stream, "limit");
+    if (!limit[0])
+        return;
+    report_line("    limit: %s; the consumer has lately waited %.0f%% of the time", limit,
+                100 * member_number(stream, "wait_share"));
+    if (member_text(stream, "advice")[0])
+        report_line("    advice: %s", member_text(stream, "advice"));
+}
+
+static void field_print(const json_t *field) {
+    const char *reason = member_text(field, "reason");
+    const char *read = member_text(field, "read");
+    report_line("    field %s: route %s%s%s%s%s%s", member_text(field, "name"), member_text(field, "route"),
+                reason[0] ? " (" : "", reason, reason[0] ? ")" : "", read[0] ? ", read: " : "", read);
 }
 
 static void stream_print(const json_t *stream) {
@@ -39,11 +52,9 @@ static void stream_print(const json_t *stream) {
         stream_print_work(stream);
     size_t i;
     const json_t *item;
-    json_array_foreach (json_object_get(stream, "fields"), i, item) {
-        const char *reason = member_text(item, "reason");
-        report_line("    field %s: %s%s%s", member_text(item, "name"), member_text(item, "route"),
-                    reason[0] ? "; " : "", reason);
-    }
+    json_array_foreach (json_object_get(stream, "fields"), i, item)
+        field_print(item);
+    limit_print(stream);
     json_array_foreach (json_object_get(stream, "notes"), i, item) {
         if (json_is_string(item))
             report_line("    note: %s", json_string_value(item));
@@ -62,7 +73,7 @@ static void daemon_print(const json_t *daemon) {
     const char *name;
     json_t *item;
     json_object_foreach (json_object_get(daemon, "budgets"), name, item)
-        budget_print(name, item);
+        report_line("  %s budget: %s", name, report_usage(item).text);
     json_array_foreach (json_object_get(daemon, "devices"), i, item)
         device_print(item);
     json_array_foreach (json_object_get(daemon, "streams"), i, item)
@@ -72,16 +83,21 @@ static void daemon_print(const json_t *daemon) {
 }
 
 static int status_run(const struct arguments *arguments, struct error *err) {
+    bool prometheus = arguments_text(arguments, "prometheus");
+    if (prometheus && arguments_text(arguments, "json"))
+        return error_set(err, USAGE_ERROR, "give --json or --prometheus, not both");
     json_t *daemons = NULL;
     int rc = request_statuses(arguments, &daemons, NULL, err);
     if (rc < 0)
         return rc;
-    if (arguments_text(arguments, "json")) {
+    if (prometheus) {
+        metrics_print(daemons);
+    } else if (arguments_text(arguments, "json")) {
         json_t *all = json_pack("{sO}", "daemons", daemons);
         rc = all ? report_json(all, err) : error_no_memory(err);
         json_decref(all);
     } else if (json_array_size(daemons) == 0) {
-        report_line("No daemon is running. One starts when a stream is opened.");
+        report_line(NO_DAEMON_TEXT);
     } else {
         for (size_t i = 0; i < json_array_size(daemons); i++)
             daemon_print(json_array_get(daemons, i));
@@ -92,9 +108,10 @@ static int status_run(const struct arguments *arguments, struct error *err) {
 
 const struct command status_command = {
     .name = "status",
-    .usage = "[--json]",
+    .usage = "[--json | --prometheus]",
     .summary = "Show daemons, devices, budgets and streams",
     .details = "Covers all your daemons unless a socket is named, and starts none.",
-    .flags = {{"json", NULL, "print {\"daemons\": [...]}"}},
+    .flags = {{"json", NULL, "print {\"daemons\": [...]}"},
+              {"prometheus", NULL, "print metrics in Prometheus's text format"}},
     .run = status_run,
 };

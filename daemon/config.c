@@ -1,9 +1,13 @@
 #include "daemon/config.h"
 
+#include <fcntl.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
+#include "common/folders.h"
 #include "common/util.h"
 #include "daemon/budget.h"
 #include "daemon/collate/pool.h"
@@ -12,19 +16,47 @@
 #include "daemon/machine.h"
 
 #define CONFIG_MAX_BYTES MIB
+#define DEFAULT_MAX_STREAMS 1024
+#define MOST_STREAMS 65536
 
-static int config_read(const json_t *root, struct config *config, struct error *err) {
-    static const char *const known[] = {"workers", "host_budget_bytes", "device_budget_bytes", "log_level",
-                                        NULL};
+const char *const config_keys[] = {
+    "workers",   "max_streams", "host_budget_bytes", "device_budget_bytes", "pin_budget_bytes",
+    "log_level", NULL};
+
+/* A number of bytes, or text such as "1.5 GiB". */
+static int size_read(const json_t *settings, const char *key, uint64_t least, uint64_t *out,
+                     struct error *err) {
+    static const char *const units[] = {"KiB", "MiB", "GiB", "TiB"};
+    const char *text = json_string_value(keys_get(settings, key));
+    if (!text)
+        return keys_integer(settings, "", key, least, INT64_MAX, out, err);
+    char *unit;
+    double bytes = strtod(text, &unit);
+    bool decimal = unit > text && unit == text + strspn(text, "0123456789.");
+    unit += *unit == ' ';
+    for (size_t i = 0; decimal && i < ARRAY_COUNT(units); i++) {
+        bytes *= KIB;
+        if (strcmp(unit, units[i]) == 0 && bytes >= (double)least && bytes < 0x1p63) {
+            *out = (uint64_t)bytes;
+            return 0;
+        }
+    }
+    return error_set(err, -EINVAL, "%s: got %s; give a number of bytes, or a size%s in KiB, MiB, GiB or TiB",
+                     key, keys_show(keys_get(settings, key)).text, least ? " above zero" : "");
+}
+
+int config_read(const json_t *settings, struct config *config, struct error *err) {
     static const char *const level_names[] = {"error", "warning", "info", "debug", NULL};
     static const enum log_level levels[] = {LOG_LEVEL_ERROR, LOG_LEVEL_WARNING, LOG_LEVEL_INFO,
                                             LOG_LEVEL_DEBUG};
     int level = -1;
-    if (keys_check(root, "", known, err) ||
-        keys_integer(root, "", "workers", 1, POOL_MAX_WORKERS, &config->workers, err) ||
-        keys_integer(root, "", "host_budget_bytes", 1, INT64_MAX, &config->host_budget_bytes, err) ||
-        keys_integer(root, "", "device_budget_bytes", 1, INT64_MAX, &config->device_budget_bytes, err) ||
-        keys_choice(root, "", "log_level", level_names, &level, err))
+    if (keys_check(settings, "", config_keys, err) ||
+        keys_integer(settings, "", "workers", 1, POOL_MAX_WORKERS, &config->workers, err) ||
+        keys_integer(settings, "", "max_streams", 1, MOST_STREAMS, &config->max_streams, err) ||
+        size_read(settings, "host_budget_bytes", 1, &config->host_budget_bytes, err) ||
+        size_read(settings, "device_budget_bytes", 1, &config->device_budget_bytes, err) ||
+        size_read(settings, "pin_budget_bytes", 0, &config->pin_budget_bytes, err) ||
+        keys_choice(settings, "", "log_level", level_names, &level, err))
         return err->code;
     if (level >= 0)
         config->log_level = levels[level];
@@ -47,22 +79,47 @@ static int file_parse(FILE *file, json_t **root, struct error *err) {
     return rc;
 }
 
-int config_load(const char *path, struct config *out, struct error *err) {
-    *out = (struct config){.workers = min_u64(machine_cpu_count(), POOL_MAX_WORKERS),
-                           .host_budget_bytes = machine_memory_bytes() / 2,
-                           .log_level = LOG_LEVEL_INFO};
-    if (!path)
-        return 0;
-    FILE *file = fopen(path, "re");
+/* The control loop reloads the file, so opening a pipe that has no writer must not wait for one. */
+static FILE *file_open(const char *path) {
+    int fd = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    FILE *file = fd >= 0 && fcntl(fd, F_SETFL, 0) == 0 ? fdopen(fd, "r") : NULL;
+    if (fd >= 0 && !file)
+        close(fd);
+    return file;
+}
+
+static int file_load(const char *path, struct config *config, struct error *err) {
+    FILE *file = file_open(path);
     if (!file)
-        return error_set(err, -errno, "%s: %s; check the path after --config", path, strerror(errno));
+        return error_set(err, -errno, "%s: %s; check the configuration's path and permissions", path,
+                         strerror(errno));
     json_t *root = NULL;
     int rc = file_parse(file, &root, err);
     fclose(file);
     if (rc == 0)
-        rc = config_read(root, out, err);
+        rc = config_read(root, config, err);
     json_decref(root);
     return rc ? error_set(err, rc, "%s: %s", path, err->text) : 0;
+}
+
+static int folder_load(const char *folder, struct config *config, struct error *err) {
+    char path[PATH_MAX + 16];
+    snprintf(path, sizeof path, "%s/loaderd.json", folder);
+    return access(path, F_OK) == 0 ? file_load(path, config, err) : 0;
+}
+
+int config_load(const char *path, struct config *out, struct error *err) {
+    uint64_t half_bytes = machine_memory_bytes() / 2;
+    *out = (struct config){.workers = min_u64(machine_cpu_count(), POOL_MAX_WORKERS),
+                           .max_streams = DEFAULT_MAX_STREAMS,
+                           .host_budget_bytes = half_bytes,
+                           .pin_budget_bytes = half_bytes,
+                           .log_level = LOG_LEVEL_INFO};
+    if (path)
+        return file_load(path, out, err);
+    char own[PATH_MAX];
+    int rc = folder_load("/etc/loaderd", out, err);
+    return rc == 0 && user_folder("XDG_CONFIG_HOME", ".config", own) ? folder_load(own, out, err) : rc;
 }
 
 int config_apply(const struct config *config, struct error *err) {
@@ -71,6 +128,7 @@ int config_apply(const struct config *config, struct error *err) {
         return rc;
     log_set_level(config->log_level);
     budget_set_limit(&host_budget, config->host_budget_bytes);
+    budget_set_limit(&pin_budget, config->pin_budget_bytes);
     devices_set_budget(config->device_budget_bytes);
     return 0;
 }

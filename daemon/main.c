@@ -8,6 +8,7 @@
 #include "daemon/collate/pool.h"
 #include "daemon/config.h"
 #include "daemon/control/server.h"
+#include "daemon/control/systemd.h"
 #include "daemon/detach.h"
 #include "daemon/device/device.h"
 #include "daemon/source/dataset.h"
@@ -16,13 +17,15 @@
 #define KEEP_GOING (-1)
 
 static const char usage[] =
-    "Usage: loaderd --socket PATH [--config FILE]\n"
+    "Usage: loaderd [--socket PATH] [--config FILE]\n"
     "\n"
     "Serves batches to training loops, in the foreground. Programs that find no daemon\n"
     "start one by themselves, so this is needed only to share or configure one.\n"
     "\n"
     "  --socket PATH   listen there; consumers name it in LOADERD_SOCKET\n"
-    "  --config FILE   settings, as JSON\n"
+    "                  (required, unless systemd passes a socket)\n"
+    "  --config FILE   settings, as JSON, read again on SIGHUP (default:\n"
+    "                  /etc/loaderd/loaderd.json, then ~/.config/loaderd/loaderd.json)\n"
     "  --help          show this\n"
     "  --version       show the version\n";
 
@@ -57,7 +60,7 @@ static int arguments_parse(int argc, char **argv, struct arguments *out) {
             return EXIT_USAGE;
         }
     }
-    if (optind < argc || !out->socket) {
+    if (optind < argc || (!out->socket && !systemd_socket_count())) {
         fputs(usage, stderr);
         return EXIT_USAGE;
     }
@@ -75,15 +78,18 @@ static void descriptor_limit_raise(void) {
 /* Does what can fail while whoever started the daemon still hears its standard error. */
 static int prepare(const struct arguments *arguments, struct config *config, struct listener *listener,
                    struct error *err) {
-    if (arguments->embedded)
+    if (arguments->embedded) {
         detach_forget_parent();
+        systemd_forget();
+    }
     signal(SIGPIPE, SIG_IGN);
     descriptor_limit_raise();
     int rc = config_load(arguments->config, config, err);
     if (rc == 0)
         rc = sources_init(err);
     if (rc == 0)
-        rc = listener_open(listener, arguments->socket, err);
+        rc = arguments->socket ? listener_open(listener, arguments->socket, err)
+                               : listener_inherit(listener, err);
     if (rc == 0 && arguments->embedded)
         rc = detach_into_background(err);
     return rc;
@@ -95,16 +101,16 @@ int main(int argc, char **argv) {
     if (status != KEEP_GOING)
         return status;
 
-    struct config config;
+    struct server_options options = {.config_path = arguments.config, .embedded = arguments.embedded};
     struct listener listener = {.fd = -1};
     struct error err;
-    int rc = prepare(&arguments, &config, &listener, &err);
+    int rc = prepare(&arguments, &options.config, &listener, &err);
     if (rc == -EADDRINUSE && arguments.embedded)
         return EXIT_SUCCESS; /* Another rank's daemon won the name. */
     if (rc == 0)
-        rc = config_apply(&config, &err);
+        rc = config_apply(&options.config, &err);
     if (rc == 0)
-        rc = server_run(&listener, arguments.embedded, &err);
+        rc = server_run(&listener, &options, &err);
     listener_close(&listener);
     pool_stop();
     devices_shutdown();

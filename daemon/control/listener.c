@@ -1,9 +1,12 @@
 #include "daemon/control/listener.h"
 
+#include <fcntl.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "daemon/control/systemd.h"
 #include "proto/wire.h"
 
 static int socket_create(void) {
@@ -42,7 +45,8 @@ int listener_open(struct listener *listener, const char *name, struct error *err
             unlink(name);
     }
 
-    *listener = (struct listener){.fd = socket_create(), .name = name};
+    *listener = (struct listener){.fd = socket_create()};
+    snprintf(listener->name, sizeof listener->name, "%s", name);
     rc = listener->fd < 0 ? -errno : bind_private(listener->fd, &address, address_bytes);
     listener->owns_path = rc == 0 && is_path;
     if (rc == 0 && listen(listener->fd, SOMAXCONN) < 0)
@@ -54,6 +58,33 @@ int listener_open(struct listener *listener, const char *name, struct error *err
         return error_set(err, rc, "%s: a daemon already listens there; stop it or choose another path", name);
     return error_set(err, rc, "%s: cannot listen there: %s; choose a path in a folder of your own", name,
                      strerror(-rc));
+}
+
+static bool socket_has(int fd, int option, int wanted) {
+    int value = 0;
+    socklen_t value_bytes = sizeof value;
+    return getsockopt(fd, SOL_SOCKET, option, &value, &value_bytes) == 0 && value == wanted;
+}
+
+int listener_inherit(struct listener *listener, struct error *err) {
+    int fd = SYSTEMD_FIRST_SOCKET;
+    if (systemd_socket_count() != 1 || !socket_has(fd, SO_DOMAIN, AF_UNIX) ||
+        !socket_has(fd, SO_TYPE, SOCK_SEQPACKET) || !socket_has(fd, SO_ACCEPTCONN, 1))
+        return error_set(err, -EINVAL,
+                         "systemd passed sockets that the daemon cannot use; give the socket unit a single "
+                         "ListenSequentialPacket=PATH, and Accept=no");
+    struct sockaddr_un address = {0};
+    socklen_t address_bytes = sizeof address;
+    if (getsockname(fd, (struct sockaddr *)&address, &address_bytes) < 0 ||
+        fcntl(fd, F_SETFL, O_NONBLOCK) < 0 || fcntl(fd, F_SETFD, FD_CLOEXEC) < 0)
+        return error_set(err, -errno,
+                         "cannot use the socket that systemd passed: %s; restart the socket unit",
+                         strerror(errno));
+    *listener = (struct listener){.fd = fd};
+    memcpy(listener->name, address.sun_path, sizeof address.sun_path);
+    if (!listener->name[0])
+        listener->name[0] = '@';
+    return 0;
 }
 
 void listener_close(struct listener *listener) {

@@ -17,6 +17,8 @@ struct command {
 static const struct command commands[] = {
     {"status", .at_once = request_status, .for_guests = true},
     {"stop", .at_once = request_stop},
+    {"tune", .at_once = request_tune},
+    {"check", .on_thread = request_check},
     {"inspect", .on_thread = request_inspect},
 };
 

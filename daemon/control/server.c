@@ -1,17 +1,20 @@
 #include "daemon/control/server.h"
 
 #include <fcntl.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include "common/util.h"
+#include "daemon/control/systemd.h"
 #include "daemon/log.h"
 
 #define LINGER_MS 3000 /* Enough for a script to close one loader and open the next. */
 #define ACCEPT_RETRY_MS 100
 #define STOP_DEADLINE_MS 10000
+#define BEATS_A_WATCHDOG 3
 
 int server_refuse_user(struct error *err) {
     return error_set(err, -EACCES, "this daemon serves only user %u; start one of your own", geteuid());
@@ -24,6 +27,26 @@ int server_out_of_descriptors(struct error *err) {
                      "the daemon has used all %llu of its descriptors; close some streams or raise its limit "
                      "(ulimit -n, LimitNOFILE)",
                      (unsigned long long)limit.rlim_cur);
+}
+
+int server_admit_stream(const struct server *server, struct error *err) {
+    uint64_t count = 0;
+    const struct peer *peer;
+    LIST_FOREACH (peer, &server->peers, link)
+        count += peer->stream && peer->socket >= 0;
+    if (count < server->config.max_streams)
+        return 0;
+    return error_set(err, -EUSERS,
+                     "the daemon has %" PRIu64 " open streams and max_streams is %" PRIu64
+                     "; close some, or raise it with loaderctl tune",
+                     count, server->config.max_streams);
+}
+
+int server_configure(struct server *server, const struct config *config, struct error *err) {
+    int rc = config_apply(config, err);
+    if (rc == 0)
+        server->config = *config;
+    return rc;
 }
 
 static void newcomer_refuse(int socket, const struct error *err) {
@@ -85,6 +108,7 @@ static void server_stop(struct server *server) {
     if (server->stopping)
         return;
     server->stopping = true;
+    systemd_notify("STOPPING=1");
     uv_poll_stop(&server->accepting);
     uv_timer_stop(&server->retry);
     listener_close(server->listener);
@@ -95,9 +119,26 @@ static void server_stop(struct server *server) {
     server_peers_changed(server);
 }
 
+static void server_reload(struct server *server) {
+    struct config config;
+    struct error err;
+    if (config_load(server->config_path, &config, &err) || server_configure(server, &config, &err))
+        log_error("the configuration was not reloaded, and nothing has changed: %s", err.text);
+    else
+        log_info("reloaded the configuration");
+}
+
 static void on_signal(uv_signal_t *signal, int number) {
-    (void)number;
-    server_stop(signal->loop->data);
+    if (number == SIGHUP)
+        server_reload(signal->loop->data);
+    else
+        server_stop(signal->loop->data);
+}
+
+/* It runs on the control loop, so the beats stop when that hangs. */
+static void on_watchdog(uv_timer_t *timer) {
+    (void)timer;
+    systemd_notify("WATCHDOG=1");
 }
 
 static void on_stop(uv_async_t *async) {
@@ -118,26 +159,39 @@ void server_abandon(struct server *server, const struct error *err) {
     server_stop_soon(server);
 }
 
+/* A dropped peer stays listed until its job ends, which a read that hangs can put off for good. */
+static bool anyone_connected(const struct server *server) {
+    const struct peer *peer;
+    LIST_FOREACH (peer, &server->peers, link)
+        if (peer->socket >= 0)
+            return true;
+    return false;
+}
+
 void server_peers_changed(struct server *server) {
-    if (!LIST_EMPTY(&server->peers))
-        uv_timer_stop(&server->linger);
-    else if (server->stopping)
+    if (server->stopping && LIST_EMPTY(&server->peers))
         uv_stop(&server->loop);
-    else if (server->embedded)
+    else if (server->embedded && !server->stopping && !anyone_connected(server))
         uv_timer_start(&server->linger, on_linger, LINGER_MS, 0);
+    else
+        uv_timer_stop(&server->linger);
 }
 
 static int handles_start(struct server *server) {
-    static const int stop_signals[] = {SIGTERM, SIGINT};
+    static const int numbers[] = {SIGTERM, SIGINT, SIGHUP};
     uv_loop_t *loop = &server->loop;
     uv_timer_init(loop, &server->linger);
     uv_timer_init(loop, &server->retry);
     uv_timer_init(loop, &server->deadline);
+    uv_timer_init(loop, &server->watchdog);
+    uint64_t beat_ms = div_up(systemd_watchdog_ns(), BEATS_A_WATCHDOG * NS_PER_MS);
+    if (beat_ms)
+        uv_timer_start(&server->watchdog, on_watchdog, beat_ms, beat_ms);
     int rc = uv_async_init(loop, &server->stop, on_stop);
-    for (size_t i = 0; rc == 0 && i < ARRAY_COUNT(stop_signals); i++) {
+    for (size_t i = 0; rc == 0 && i < ARRAY_COUNT(numbers); i++) {
         rc = uv_signal_init(loop, &server->signals[i]);
         if (rc == 0)
-            rc = uv_signal_start(&server->signals[i], on_signal, stop_signals[i]);
+            rc = uv_signal_start(&server->signals[i], on_signal, numbers[i]);
     }
     if (rc == 0)
         rc = uv_poll_init(loop, &server->accepting, server->listener->fd);
@@ -156,6 +210,7 @@ static int loop_run(struct server *server) {
     int rc = handles_start(server);
     if (rc == 0) {
         log_info("version " LOADERD_VERSION ", listening on %s", server->listener->name);
+        systemd_notify("READY=1");
         server_peers_changed(server);
         uv_run(&server->loop, UV_RUN_DEFAULT);
     }
@@ -167,8 +222,12 @@ static int loop_run(struct server *server) {
     return rc;
 }
 
-int server_run(struct listener *listener, bool embedded, struct error *err) {
-    struct server server = {.listener = listener, .embedded = embedded, .started_ns = now_ns()};
+int server_run(struct listener *listener, const struct server_options *options, struct error *err) {
+    struct server server = {.listener = listener,
+                            .config = options->config,
+                            .config_path = options->config_path,
+                            .embedded = options->embedded,
+                            .started_ns = now_ns()};
     int rc = uv_loop_init(&server.loop);
     if (rc == 0)
         rc = loop_run(&server);

@@ -54,14 +54,15 @@ json_t *request_status(struct peer *peer, const json_t *request, struct error *e
     (void)err;
     const struct server *server = peer->server;
     // clang-format off
-    return json_pack("{ss si so sb sf si s{so} so so}",
+    return json_pack("{ss si so sb sf si sI s{so so} so so}",
         "version", LOADERD_VERSION,
         "pid", (int)getpid(),
         "socket", keys_text(server->listener->name),
         "embedded", server->embedded,
         "uptime_s", (double)(now_ns() - server->started_ns) / NS_PER_S,
         "workers", (int)pool_size(),
-        "budgets", "host", budget_report(&host_budget),
+        "max_streams", (json_int_t)server->config.max_streams,
+        "budgets", "host", budget_report(&host_budget), "pin", budget_report(&pin_budget),
         "devices", devices_report(),
         "streams", streams_report(server));
     // clang-format on

@@ -1,0 +1,217 @@
+/* The "check" request: collates every sample once and lists those that do not decode. It takes its turns in
+ * the worker pool like a stream, so training beside it goes on. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/text.h"
+#include "common/util.h"
+#include "daemon/budget.h"
+#include "daemon/collate/pool.h"
+#include "daemon/control/requests.h"
+#include "daemon/json_list.h"
+#include "daemon/keys.h"
+#include "daemon/order/random.h"
+#include "daemon/stream/subset.h"
+
+#define MOST_LISTED UINT64_C(10000)
+
+struct finding {
+    uint64_t place, index; /* In the subset, and in the data. */
+    char *message;
+};
+
+struct check {
+    /* Fixed before the first task. */
+    struct pool_lane lane;
+    const struct open_context *context;
+    struct dataset *dataset;
+    struct collator *collator;
+    struct subset *subset;
+    const struct field *fields;
+    uint32_t field_count;
+    uint64_t samples, task_rows, task_bytes;
+    uint64_t reserved_bytes;
+
+    pthread_mutex_t lock; /* Covers the rest. */
+    pthread_cond_t buffer_retired;
+    uint8_t
+        *buffers[POOL_MAX_WORKERS]; /* A stack, with one for each task that is posted and has not begun. */
+    size_t free_buffers, live_buffers;
+    uint64_t next_place, done, bad;
+    struct finding findings[2 * MOST_LISTED];
+    size_t finding_count;
+    struct error failure;
+};
+
+static int finding_compare(const void *left, const void *right) {
+    const struct finding *a = left, *b = right;
+    return (a->place > b->place) - (a->place < b->place);
+}
+
+/* Keeps the first findings, whichever task came upon them first. */
+static void findings_trim(struct check *check, size_t keep) {
+    qsort(check->findings, check->finding_count, sizeof *check->findings, finding_compare);
+    while (check->finding_count > keep)
+        free(check->findings[--check->finding_count].message);
+}
+
+static int finding_add(struct check *check, uint64_t place, uint64_t index, struct error *err) {
+    char *message = strdup(err->text);
+    if (!message)
+        return error_no_memory(err);
+    pthread_mutex_lock(&check->lock);
+    if (check->finding_count == ARRAY_COUNT(check->findings))
+        findings_trim(check, MOST_LISTED);
+    check->findings[check->finding_count++] = (struct finding){place, index, message};
+    check->bad++;
+    pthread_mutex_unlock(&check->lock);
+    return 0;
+}
+
+static uint64_t field_bytes(const struct check *check, uint32_t field) {
+    return round_up(check->task_rows * check->fields[field].row_bytes, PROTO_ALIGN_BYTES);
+}
+
+static int rows_check(struct check *check, struct collate_scratch *scratch, uint8_t *buffer, uint64_t first,
+                      uint64_t rows, struct error *err) {
+    if (rows == 0)
+        return 0;
+    uint64_t places[COLLATE_MAX_ROWS];
+    uint64_t indices[COLLATE_MAX_ROWS];
+    uint64_t keys[COLLATE_MAX_ROWS];
+    for (uint64_t row = 0; row < rows; row++) {
+        places[row] = first + row;
+        keys[row] = random_at(0, first + row);
+    }
+    uint8_t *out[PROTO_MAX_FIELDS];
+    for (uint32_t field = 0; field < check->field_count; buffer += field_bytes(check, field++))
+        out[field] = buffer;
+    int rc = subset_read(check->subset, scratch, places, rows, indices, err);
+    for (uint64_t row = 0; rc == 0 && row < rows; row++) {
+        struct collate_task task = {
+            .rows = rows - row, .indices = indices + row, .keys = keys + row, .out = out};
+        uint64_t bad_row = 0;
+        rc = collator_fill(check->collator, scratch, &task, &bad_row, err);
+        if (rc != -EBADMSG)
+            break;
+        row += bad_row;
+        rc = finding_add(check, first + row, indices[row], err);
+    }
+    return rc;
+}
+
+/* Each task posts the next for its buffer, until nothing is left. */
+static void check_turn(struct pool_lane *lane, struct collate_scratch *scratch) {
+    struct check *check = CONTAINER_OF(lane, struct check, lane);
+    pthread_mutex_lock(&check->lock);
+    uint8_t *buffer = check->buffers[--check->free_buffers];
+    uint64_t first = check->next_place;
+    uint64_t rows = min_u64(check->task_rows, check->samples - first);
+    uint64_t done = check->done;
+    check->next_place += rows;
+    pthread_mutex_unlock(&check->lock);
+
+    struct error err;
+    int rc = open_context_step(check->context, "checking", done, check->samples, &err);
+    if (rc == 0)
+        rc = rows_check(check, scratch, buffer, first, rows, &err);
+
+    pthread_mutex_lock(&check->lock);
+    check->buffers[check->free_buffers++] = buffer;
+    check->done += rows;
+    if (rc && !check->failure.code)
+        check->failure = err;
+    bool more = !check->failure.code && check->next_place < check->samples;
+    if (!more && --check->live_buffers == 0)
+        pthread_cond_signal(&check->buffer_retired);
+    pthread_mutex_unlock(&check->lock);
+    if (more)
+        pool_post(lane, 1);
+}
+
+/* A buffer for each worker, as far as the budget goes. */
+static int buffers_create(struct check *check, struct error *err) {
+    check->task_bytes = PROTO_ALIGN_BYTES;
+    for (uint32_t field = 0; field < check->field_count; field++)
+        if (__builtin_add_overflow(check->task_bytes, field_bytes(check, field), &check->task_bytes))
+            return error_set(err, -EOVERFLOW, "a row is larger than any memory; check the fields' options");
+    uint64_t wanted = min_u64(pool_size(), div_up(check->samples, check->task_rows));
+    while (check->free_buffers < wanted && budget_reserve(&host_budget, check->task_bytes)) {
+        check->reserved_bytes += check->task_bytes;
+        uint8_t *buffer = aligned_alloc(PROTO_ALIGN_BYTES, check->task_bytes);
+        if (!buffer)
+            return error_no_memory(err);
+        check->buffers[check->free_buffers++] = buffer;
+    }
+    if (check->free_buffers || !wanted)
+        return 0;
+    return error_set(err, -ENOMEM,
+                     "checking needs %s of host memory, but the daemon's budget allows %s and %s are in use; "
+                     "raise host_budget_bytes",
+                     text_size(check->task_bytes).text, text_size(atomic_load(&host_budget.limit_bytes)).text,
+                     text_size(atomic_load(&host_budget.used_bytes)).text);
+}
+
+static int check_open(struct check *check, const json_t *request, struct open_context *context,
+                      struct error *err) {
+    const json_t *spec = json_object_get(request, "spec");
+    if (request_open_data(request, context, &check->dataset, err) ||
+        collator_create(check->dataset, keys_get(spec, "fields"), keys_get(spec, "select"), &check->collator,
+                        err) ||
+        subset_create(keys_get(spec, "subset"), "subset", dataset_samples(check->dataset), context,
+                      &check->subset, err))
+        return err->code;
+    check->fields = collator_fields(check->collator, &check->field_count);
+    check->samples = subset_size(check->subset);
+    check->task_rows = collator_task_rows(check->collator);
+    return buffers_create(check, err);
+}
+
+static int check_run(struct check *check, struct error *err) {
+    check->live_buffers = check->free_buffers;
+    pool_post(&check->lane, check->live_buffers);
+    pthread_mutex_lock(&check->lock);
+    while (check->live_buffers)
+        pthread_cond_wait(&check->buffer_retired, &check->lock);
+    pthread_mutex_unlock(&check->lock);
+    pool_drain(&check->lane);
+    *err = check->failure;
+    return err->code;
+}
+
+static json_t *check_report(struct check *check) {
+    findings_trim(check, MOST_LISTED);
+    json_t *list = json_array();
+    for (size_t i = 0; i < check->finding_count; i++)
+        json_list_add(&list, json_pack("{sI ss}", "index", (json_int_t)check->findings[i].index, "error",
+                                       check->findings[i].message));
+    return json_pack("{sI sI so}", "samples", (json_int_t)check->samples, "bad_samples",
+                     (json_int_t)check->bad, "bad", list);
+}
+
+static void check_destroy(struct check *check) {
+    findings_trim(check, 0);
+    while (check->free_buffers)
+        free(check->buffers[--check->free_buffers]);
+    budget_return(&host_budget, check->reserved_bytes);
+    subset_destroy(check->subset);
+    collator_destroy(check->collator);
+    dataset_close(check->dataset);
+    pthread_cond_destroy(&check->buffer_retired);
+    pthread_mutex_destroy(&check->lock);
+    free(check);
+}
+
+json_t *request_check(const json_t *request, struct open_context *context, struct error *err) {
+    struct check *check = calloc(1, sizeof *check);
+    if (!check)
+        return NULL;
+    check->lane.run = check_turn;
+    check->context = context;
+    pthread_mutex_init(&check->lock, NULL);
+    pthread_cond_init(&check->buffer_retired, NULL);
+    json_t *reply =
+        check_open(check, request, context, err) || check_run(check, err) ? NULL : check_report(check);
+    check_destroy(check);
+    return reply;
+}
