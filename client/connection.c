@@ -18,6 +18,7 @@
 #define EMBEDDED_ATTEMPTS 8
 #define EMBEDDED_PAUSE_NS (10 * NS_PER_MS)
 #define MAX_SERVICES 2
+#define HASH_DIGITS 16 /* They end the name of an embedded daemon. */
 
 struct socket_name {
     char text[sizeof((struct sockaddr_un){0}.sun_path)];
@@ -69,49 +70,79 @@ static size_t embedded_prefix(struct socket_name *name) {
                             identity_of_text(id));
 }
 
-static int embedded_connect_as(const char *program, uint64_t hash, struct waiter *waiter,
+static int embedded_connect_at(const struct launch *launch, const char *name, struct waiter *waiter,
                                struct connection *out, struct error *err) {
-    struct socket_name name;
-    size_t length = embedded_prefix(&name);
-    (void)snprintf(name.text + length, sizeof name.text - length, "%016" PRIx64, hash);
     struct error complaint;
-    error_write(&complaint, -EIO, "%s does not stay up; run it with --socket to see why", program);
+    error_write(&complaint, -EIO, "%s does not stay up; run it with --socket to see why", launch->program);
     for (unsigned attempt = 0; attempt < EMBEDDED_ATTEMPTS; attempt++) {
-        int rc = exchange_connect(name.text, EXCHANGE_USER, waiter, out, err);
+        int rc = exchange_connect(name, EXCHANGE_USER, waiter, out, err);
+        out->embedded = true;
         if (rc != -ECONNREFUSED && rc != -ECONNRESET)
             return rc;
         rc = waiter_sleep(waiter, attempt * EMBEDDED_PAUSE_NS, err);
         if (rc < 0)
             return rc;
-        if (program_start(program, name.text, waiter, &complaint) < 0)
+        if (program_start(launch, name, waiter, &complaint) < 0)
             break;
     }
     *err = complaint;
     return err->code;
 }
 
-static int embedded_connect(struct waiter *waiter, struct connection *out, struct error *err) {
+/* Anybody can take an abstract name, and need not listen or answer on it. Nobody can guess this one. */
+static int private_connect(const struct launch *launch, const char *shared_name, struct waiter *waiter,
+                           struct connection *out, struct error *err) {
+    uint64_t secret;
+    if (getrandom(&secret, sizeof secret, 0) != sizeof secret)
+        return error_set(err, -EIO, "cannot name a private daemon: %m; start one and set LOADERD_SOCKET");
+    struct socket_name name;
+    (void)snprintf(name.text, sizeof name.text, "%.*s%016" PRIx64, (int)strlen(shared_name) - HASH_DIGITS,
+                   shared_name, secret);
+    return embedded_connect_at(launch, name.text, waiter, out, err);
+}
+
+static int embedded_connect(const struct launch *launch, const char *name, struct waiter *waiter,
+                            struct connection *out, struct error *err) {
+    int rc = embedded_connect_at(launch, name, waiter, out, err);
+    bool taken = rc == -EPERM || rc == -EIO || rc == -ETIMEDOUT || rc == -EPROTOTYPE;
+    return taken ? private_connect(launch, name, waiter, out, err) : rc;
+}
+
+static int embedded_find(struct waiter *waiter, struct connection *out, struct error *err) {
     char program[PATH_MAX];
     int rc = program_find(program, err);
     if (rc < 0)
         return rc;
-    rc = embedded_connect_as(program, identity_daemon(program), waiter, out, err);
-    /* Anybody can take an abstract name, and need not listen or answer on it. Nobody can guess this one. */
-    uint64_t secret;
-    if ((rc == -EPERM || rc == -EIO || rc == -ETIMEDOUT || rc == -EPROTOTYPE) &&
-        getrandom(&secret, sizeof secret, 0) == sizeof secret)
-        rc = embedded_connect_as(program, secret, waiter, out, err);
-    return rc;
+    struct socket_name name;
+    size_t length = embedded_prefix(&name);
+    (void)snprintf(name.text + length, sizeof name.text - length, "%016" PRIx64, identity_daemon(program));
+    return embedded_connect(&(struct launch){.program = program, .environment = environ}, name.text, waiter,
+                            out, err);
+}
+
+const char *connection_named(const loaderd_options *options) {
+    return options && options->socket ? options->socket : identity_variable("LOADERD_SOCKET");
+}
+
+int connection_find(struct waiter *waiter, struct connection *out, struct error *err) {
+    *out = (struct connection){.fd = -1};
+    const char *named = connection_named(waiter->options);
+    if (named)
+        return exchange_connect(named, EXCHANGE_NAMED, waiter, out, err);
+    int rc = service_connect(waiter, out, err);
+    return rc == -ENOENT ? embedded_find(waiter, out, err) : rc;
 }
 
 int connection_open(const loaderd_options *options, struct connection *out, struct error *err) {
+    return connection_find(&(struct waiter){.options = options}, out, err);
+}
+
+int connection_reopen(const struct connection *lost, const struct launch *launch, bool hung,
+                      struct waiter *waiter, struct connection *out, struct error *err) {
     *out = (struct connection){.fd = -1};
-    struct waiter waiter = {.options = options};
-    const char *named = options && options->socket ? options->socket : identity_variable("LOADERD_SOCKET");
-    if (named)
-        return exchange_connect(named, EXCHANGE_NAMED, &waiter, out, err);
-    int rc = service_connect(&waiter, out, err);
-    return rc == -ENOENT ? embedded_connect(&waiter, out, err) : rc;
+    if (!lost->embedded)
+        return exchange_connect(lost->socket, EXCHANGE_USER_OR_ROOT, waiter, out, err);
+    return (hung ? private_connect : embedded_connect)(launch, lost->socket, waiter, out, err);
 }
 
 int connection_open_existing(const char *socket, struct connection *out, struct error *err) {

@@ -1,20 +1,36 @@
 /* Finds the daemon, greets it and puts requests to it. For libloaderd and loaderctl; not installed. */
 #pragma once
 
+#include <stdbool.h>
 #include <sys/types.h>
+#include <sys/un.h>
 
 #include "client/loaderd.h"
+#include "client/program.h"
 #include "common/error.h"
 
 struct connection {
     int fd;
     pid_t daemon_pid;
     uid_t daemon_uid; /* Root's where systemd bound the socket. */
+    bool embedded;
+    char socket[sizeof((struct sockaddr_un){0}.sun_path) + 1];
 };
 
 /* Connects to the daemon that loaderd_open would use with these options, starting an embedded one if need
  * be. The daemon must run as this user, unless this is root and only makes requests. */
 int connection_open(const loaderd_options *options, struct connection *out, struct error *err);
+
+/* The same, for the waiter's options. */
+int connection_find(struct waiter *waiter, struct connection *out, struct error *err);
+
+/* The socket that the options or the environment name, or NULL. */
+const char *connection_named(const loaderd_options *options);
+
+/* Connects to where `lost` led. An embedded daemon is started by `launch` if need be, under a private name if
+ * the last one `hung`. */
+int connection_reopen(const struct connection *lost, const struct launch *launch, bool hung,
+                      struct waiter *waiter, struct connection *out, struct error *err);
 
 /* Connects to this socket now or fails: it neither waits for a daemon nor starts one. */
 int connection_open_existing(const char *socket, struct connection *out, struct error *err);

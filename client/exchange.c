@@ -2,13 +2,14 @@
 #include "client/exchange.h"
 
 #include <poll.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "client/patience.h"
 #include "client/process.h"
 #include "common/util.h"
 
-#define GREETING_TIMEOUT_S 20
 #define BACKLOG_PAUSE_NS (10 * NS_PER_MS)
 #define MAX_ERRNO 4095
 
@@ -16,9 +17,9 @@ int exchange_failed(int code, struct error *err) {
     switch (code) {
     case -EPIPE:
     case -ECONNRESET:
-        return error_set(err, -ECONNRESET,
-                         "lost the connection to the daemon, which has stopped or was killed; open the "
-                         "stream again, with its state to go on where it was");
+        return error_set(
+            err, -ECONNRESET,
+            "lost the connection to the daemon, which has stopped or was killed; its log may say why");
     case -EMFILE:
         return error_set(err, code, "no descriptor is free for a stream's memory; raise ulimit -n");
     case -EPROTO:
@@ -98,12 +99,27 @@ static int message_await(int fd, struct waiter *waiter, uint64_t deadline_ns, st
     return out->header.type == PROTO_ERROR ? exchange_refused(&out->error, err) : 0;
 }
 
+static int message_watch(const struct connection *connection, struct waiter *waiter, struct wire_message *out,
+                         struct error *err) {
+    if (!waiter->silence_s)
+        return message_await(connection->fd, waiter, WAITER_FOREVER, out, err);
+    struct watch watch = {.silence_s = waiter->silence_s};
+    watch_reset(&watch);
+    int rc;
+    while ((rc = waiter_poll(waiter, connection->fd, POLLIN, watch.due_ns, err)) == -ETIMEDOUT)
+        if ((rc = watch_tick(&watch, connection, err)) < 0)
+            break;
+    return rc < 0 ? rc : message_await(connection->fd, waiter, WAITER_FOREVER, out, err);
+}
+
 int exchange_receive(struct connection *connection, struct waiter *waiter, struct wire_text *text,
                      struct wire_message *out, struct error *err) {
     for (;;) {
-        int rc = message_await(connection->fd, waiter, WAITER_FOREVER, out, err);
+        int rc = message_watch(connection, waiter, out, err);
         if (rc < 0)
             return rc;
+        if (out->header.type == PROTO_PONG)
+            continue;
         if (out->header.type == PROTO_PROGRESS)
             waiter->progress = out->progress;
         else if (out->header.type != PROTO_TEXT)
@@ -169,7 +185,9 @@ static int greet(struct connection *connection, struct waiter *waiter, uint64_t 
 int exchange_connect(const char *socket, enum exchange_owner owner, struct waiter *waiter,
                      struct connection *out, struct error *err) {
     *out = (struct connection){.fd = -1};
-    uint64_t deadline_ns = now_ns() + GREETING_TIMEOUT_S * NS_PER_S;
+    (void)snprintf(out->socket, sizeof out->socket, "%s", socket);
+    unsigned silence_s = waiter->silence_s ?: PATIENCE_SILENCE_S;
+    uint64_t deadline_ns = now_ns() + silence_s * NS_PER_S;
     int rc = process_socket_open(&out->fd, err);
     if (rc == 0)
         rc = socket_connect(out->fd, socket, waiter, deadline_ns, err);
@@ -178,8 +196,7 @@ int exchange_connect(const char *socket, enum exchange_owner owner, struct waite
     if (rc == 0)
         rc = greet(out, waiter, deadline_ns, err);
     if (rc == -ETIMEDOUT)
-        error_write(err, rc, "%s: the daemon did not answer in %d s; it is stopped or hung, so restart it",
-                    socket, GREETING_TIMEOUT_S);
+        patience_exhausted(socket, silence_s, err);
     if (rc < 0)
         connection_close(out);
     return rc;

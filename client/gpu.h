@@ -44,6 +44,9 @@ void gpu_capture_restore(const struct driver *driver, CUstreamCaptureMode mode);
 bool gpu_background_begin(void);
 void gpu_background_end(void);
 
+#define gpu_background_refused(err)                                                                          \
+    error_set(err, -ESHUTDOWN, "the process is exiting; stop using the stream before that")
+
 /* Counts the threads that still have memory to unmap. Exit gives them a moment to finish. */
 void gpu_cleanup_begin(void);
 void gpu_cleanup_end(void);

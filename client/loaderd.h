@@ -38,7 +38,7 @@ typedef struct loaderd_options {
 } loaderd_options;
 
 typedef struct loaderd_stream_info {
-    uint64_t id;            /* As loaderctl shows it. */
+    uint64_t id;            /* As loaderctl shows it. A reconnect changes it. */
     uint64_t samples;       /* In the data. */
     uint64_t epoch_samples; /* After "subset". */
     uint64_t epoch_steps;
@@ -109,7 +109,7 @@ const loaderd_field *loaderd_stream_field(const loaderd_stream *stream, uint32_t
  *   -ETIMEDOUT  no batch yet
  *   -ENOBUFS    the caller holds every slot; release one
  *   -EINVAL     a table has no gather to return
- * Any other error is final for the stream. */
+ * A lost daemon only causes a wait. Any other error is final for the stream. */
 int loaderd_acquire(loaderd_stream *stream, int timeout_ms, loaderd_batch **batch);
 
 /* Asks a table, which is a stream with "max_rows", for the samples `ids`: signed integers of 4 or 8 bytes in
@@ -144,6 +144,13 @@ void loaderd_ring_drop(loaderd_ring *ring, int gpu_busy);
 /* Gives a descriptor that polls readable while loaderd_acquire has a batch, the end of an epoch or a final
  * error to return. It is the stream's: do not read or close it. */
 int loaderd_poll_fd(loaderd_stream *stream, int *fd);
+
+/* Enough for any socket's name. */
+#define LOADERD_SOCKET_BYTES 128
+
+/* Writes the socket of the daemon that serves the stream, or last did. A leading '@' marks an abstract name.
+ */
+int loaderd_socket(loaderd_stream *stream, char *name, size_t name_bytes);
 
 /* Enough for any state. */
 #define LOADERD_STATE_BYTES 4096

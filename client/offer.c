@@ -17,25 +17,29 @@
 
 static int open_send(struct connection *connection, struct waiter *waiter, const struct request *request,
                      struct error *err) {
+    const char *fingerprint = request->fingerprint ?: "";
     size_t directory_bytes = strlen(request->directory) + 1, spec_bytes = strlen(request->spec);
-    if (directory_bytes + 1 + spec_bytes > PROTO_TEXT_BYTES)
+    if (directory_bytes + MAX_FINGERPRINT_BYTES + 1 + spec_bytes > PROTO_TEXT_BYTES)
         return error_set(err, -E2BIG, "the spec is longer than %u MiB; name files by a glob or a range",
                          PROTO_TEXT_BYTES >> 20);
-    struct proto_open open = {.job = request->job};
+    struct proto_open open = {.job = request->job,
+                              .epoch = request->epoch,
+                              .position = request->position,
+                              .flags = request->fingerprint ? PROTO_OPEN_RESUME : 0};
     int rc = exchange_send_text(connection, waiter, request->directory, directory_bytes, err);
-    if (rc == 0) /* No fingerprint to resume. */
-        rc = exchange_send_text(connection, waiter, "", 1, err);
+    if (rc == 0)
+        rc = exchange_send_text(connection, waiter, fingerprint, strlen(fingerprint) + 1, err);
     if (rc == 0)
         rc = exchange_send_text(connection, waiter, request->spec, spec_bytes, err);
     return rc < 0 ? rc : exchange_send(connection, waiter, PROTO_OPEN, &open, sizeof open, err);
 }
 
-static int gpus_send(struct connection *connection, struct waiter *waiter, struct offer *offer,
-                     struct error *err) {
-    struct proto_gpus gpus;
-    gpu_list(&gpus);
-    offer->gpu_count = gpus.count;
-    return exchange_send(connection, waiter, PROTO_GPUS, &gpus, sizeof gpus, err);
+static int gpus_send(struct connection *connection, struct waiter *waiter, struct request *request,
+                     struct offer *offer, struct error *err) {
+    if (!request->gpus.count)
+        gpu_list(&request->gpus);
+    offer->gpu_count = request->gpus.count;
+    return exchange_send(connection, waiter, PROTO_GPUS, &request->gpus, sizeof request->gpus, err);
 }
 
 static int field_add(struct offer *offer, const struct proto_field *field, struct error *err) {
@@ -139,17 +143,16 @@ static int offer_check(const struct offer *offer, struct error *err) {
     return 0;
 }
 
-int offer_obtain(struct connection *connection, const struct request *request, const loaderd_options *options,
+int offer_obtain(struct connection *connection, struct request *request, struct waiter *waiter,
                  struct offer *offer, struct error *err) {
-    struct waiter waiter = {.options = options};
     struct wire_message message;
     int rc = 0;
     for (size_t i = 0; rc == 0 && i < request->array_count; i++)
-        rc = exchange_send_array(connection, &waiter, array_descriptor(request->arrays[i]), err);
+        rc = exchange_send_array(connection, waiter, array_descriptor(request->arrays[i]), err);
     if (rc == 0)
-        rc = open_send(connection, &waiter, request, err);
+        rc = open_send(connection, waiter, request, err);
     for (bool first = true; rc == 0; first = false) {
-        rc = exchange_receive(connection, &waiter, &offer->fingerprint, &message, err);
+        rc = exchange_receive(connection, waiter, &offer->fingerprint, &message, err);
         if (rc < 0)
             break;
         if (message.header.type == PROTO_OPENED) {
@@ -158,8 +161,8 @@ int offer_obtain(struct connection *connection, const struct request *request, c
         }
         if (message.header.type != PROTO_NEED_GPUS || !first)
             rc = offer_add(offer, &message, err);
-        else if ((rc = gpus_send(connection, &waiter, offer, err)) == 0)
-            rc = open_send(connection, &waiter, request, err);
+        else if ((rc = gpus_send(connection, waiter, request, offer, err)) == 0)
+            rc = open_send(connection, waiter, request, err);
     }
     return rc;
 }

@@ -13,6 +13,9 @@ struct request {
     uint64_t job;
     loaderd_array *arrays[PROTO_MAX_ARRAYS]; /* Sealed, and each with a reference. */
     size_t array_count;
+    struct proto_gpus gpus;  /* Listed when a daemon first asks. */
+    const char *fingerprint; /* With one, the stream resumes at `epoch` and `position`. */
+    uint64_t epoch, position;
 };
 
 struct offer {
@@ -29,7 +32,7 @@ struct offer {
 
 /* Fills an offer of all zeros, which needs offer_clear after a failure too. On success, all that the offer
  * describes lies inside its memories. */
-int offer_obtain(struct connection *connection, const struct request *request, const loaderd_options *options,
+int offer_obtain(struct connection *connection, struct request *request, struct waiter *waiter,
                  struct offer *offer, struct error *err);
 
 void offer_close_descriptors(struct offer *offer);

@@ -1,11 +1,10 @@
 /* A stream's beginning and end. */
-#include <limits.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "client/array.h"
+#include "client/contact.h"
 #include "client/identity.h"
 #include "client/last_error.h"
 #include "client/process.h"
@@ -25,19 +24,6 @@ static int options_read(const loaderd_options *given, loaderd_options *out, stru
                              loaderd_version());
     *out = *given;
     return 0;
-}
-
-/* The daemon has another working directory, and ours may change. */
-static char *directory_resolve(const char *directory) {
-    if (directory && directory[0] == '/')
-        return strdup(directory);
-    char current[PATH_MAX], *path;
-    /* A directory that has lost its name must not stop a spec with absolute paths. */
-    if (!getcwd(current, sizeof current))
-        (void)snprintf(current, sizeof current, "/proc/%d/cwd", getpid());
-    if (!directory || !directory[0])
-        return strdup(current);
-    return asprintf(&path, "%s/%s", current, directory) < 0 ? NULL : path;
 }
 
 static int arrays_hold(struct request *request, const loaderd_options *options, struct error *err) {
@@ -87,28 +73,27 @@ static int stream_describe(loaderd_stream *stream, struct error *err) {
 }
 
 static int stream_attach(loaderd_stream *stream, const loaderd_options *options, struct error *err) {
-    int rc = connection_open(options, &stream->connection, err);
+    struct contact contact = {.offer = &stream->offer};
+    int rc = contact_first(stream, options, &contact, err);
     if (rc < 0)
         return rc;
-    uid_t owner = stream->connection.daemon_uid;
-    if (owner != geteuid() && owner != 0)
-        return error_set(err, -EPERM,
-                         "the daemon runs as user %u and serves only that user; use one of your own", owner);
-    rc = offer_obtain(&stream->connection, &stream->request, options, &stream->offer, err);
-    if (rc == 0)
-        rc = attachment_create(stream, &stream->offer, &stream->attachment, err);
+    stream->connection = contact.connection;
+    rc = attachment_create(stream, &stream->offer, &stream->attachment, err);
     offer_close_descriptors(&stream->offer);
-    return rc;
+    return rc == 0 && stream->connection.embedded ? launch_save(&stream->launch, err) : rc;
 }
 
 static int stream_start(loaderd_stream *stream, const char *spec_json, const loaderd_options *given,
                         struct error *err) {
     loaderd_options options;
     int rc = options_read(given, &options, err);
+    if (rc == 0)
+        rc = patience_read(&stream->patience, err);
     if (rc < 0)
         return rc;
+    /* The daemon has another working directory, and ours may change. */
     stream->request = (struct request){
-        .spec = strdup(spec_json), .directory = directory_resolve(options.directory), .job = identity_job()};
+        .spec = strdup(spec_json), .directory = path_make_absolute(options.directory), .job = identity_job()};
     if (!stream->request.spec || !stream->request.directory)
         return error_no_memory(err);
     rc = arrays_hold(&stream->request, &options, err);
@@ -120,12 +105,10 @@ static int stream_start(loaderd_stream *stream, const char *spec_json, const loa
         return rc;
     const struct proto_opened *opened = &stream->offer.opened;
     stream->is_table = opened->flags & PROTO_OPENED_TABLE;
-    if (stream->is_table)
-        stream->our_slots = stream->idle_slots = UINT64_MAX >> (PROTO_MAX_SLOTS - opened->slot_count);
     bool finished = !stream->is_table && opened->position == opened->epoch_samples;
     stream->epoch = opened->epoch + finished;
     stream->position = finished ? 0 : opened->position;
-    stream->depth = opened->slot_count;
+    stream_adopt(stream, stream->attachment);
     return pump_start(stream, err);
 }
 
@@ -143,7 +126,7 @@ int loaderd_open(const char *spec_json, const loaderd_options *options, loaderd_
                              .wake_fd = -1,
                              .lock = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP,
                              .changed = PTHREAD_COND_INITIALIZER,
-                             .slot_freed = PTHREAD_COND_INITIALIZER,
+                             .stirred = PTHREAD_COND_INITIALIZER,
                              .references = 1,
                              .poll_fd = -1};
     struct error err;
@@ -165,7 +148,8 @@ int stream_check_process(const loaderd_stream *stream) {
 
 static void stream_free(loaderd_stream *stream) {
     offer_clear(&stream->offer);
-    pthread_cond_destroy(&stream->slot_freed);
+    pthread_cond_destroy(&stream->stirred);
+    launch_clear(&stream->launch);
     free(stream->request.spec);
     free(stream->request.directory);
     free(stream->fields);
@@ -196,6 +180,9 @@ void loaderd_close(loaderd_stream *stream) {
         close(stream->wake_fd);
     if (stream->poll_fd >= 0)
         close(stream->poll_fd);
+    /* Releases may still come, and must find nothing to signal. */
+    stream->poll_fd = -1;
+    stream->pump_asleep = false;
     struct attachment *attachment = stream->attachment;
     stream->attachment = NULL;
     stream_unlock_and_drop(stream, attachment);

@@ -72,6 +72,42 @@ int program_find(char path[PATH_MAX], struct error *err) {
                      LOADERD_BINDIR);
 }
 
+char *path_make_absolute(const char *path) {
+    if (path && path[0] == '/')
+        return strdup(path);
+    char current[PATH_MAX], *joined;
+    /* A directory that has lost its name must not stop a spec with absolute paths. */
+    if (!getcwd(current, sizeof current))
+        (void)snprintf(current, sizeof current, "/proc/%d/cwd", getpid());
+    if (!path || !path[0])
+        return strdup(current);
+    return asprintf(&joined, "%s/%s", current, path) < 0 ? NULL : joined;
+}
+
+int launch_save(struct launch *out, struct error *err) {
+    char program[PATH_MAX];
+    int rc = program_find(program, err);
+    if (rc < 0)
+        return rc;
+    size_t count = 0;
+    while (environ && environ[count])
+        count++;
+    *out = (struct launch){.program = path_make_absolute(program),
+                           .environment = calloc(count + 1, sizeof *out->environment)};
+    bool whole = out->program && out->environment;
+    for (size_t i = 0; whole && i < count; i++)
+        whole = (out->environment[i] = strdup(environ[i])) != NULL;
+    return whole ? 0 : error_no_memory(err);
+}
+
+void launch_clear(struct launch *launch) {
+    for (char **entry = launch->environment; entry && *entry; entry++)
+        free(*entry);
+    free(launch->environment);
+    free(launch->program);
+    *launch = (struct launch){0};
+}
+
 /* The process that was spawned. It exits as soon as it has forked the daemon. */
 struct starter {
     pid_t pid;
@@ -81,17 +117,17 @@ struct starter {
     int status; /* Stays 0 if the application reaps it first or ignores SIGCHLD. */
 };
 
-static int starter_spawn(struct starter *starter, const char *path, const char *socket) {
+static int starter_spawn(struct starter *starter, const struct launch *launch, const char *socket) {
     int ends[2];
     if (pipe2(ends, O_CLOEXEC | O_NONBLOCK) < 0)
         return -errno;
     posix_spawn_file_actions_t actions;
     int rc = posix_spawn_file_actions_init(&actions);
     if (rc == 0) {
-        char *arguments[] = {(char *)path, "--embedded", (char *)socket, NULL};
+        char *arguments[] = {launch->program, "--embedded", (char *)socket, NULL};
         rc = posix_spawn_file_actions_adddup2(&actions, ends[1], STDERR_FILENO);
         if (rc == 0)
-            rc = posix_spawn(&starter->pid, path, &actions, NULL, arguments, environ);
+            rc = posix_spawn(&starter->pid, launch->program, &actions, NULL, arguments, launch->environment);
         posix_spawn_file_actions_destroy(&actions);
     }
     close(ends[1]);
@@ -145,9 +181,10 @@ static int starter_failed(struct starter *starter, const char *path, struct erro
                      killed ? WTERMSIG(starter->status) : WEXITSTATUS(starter->status));
 }
 
-int program_start(const char *path, const char *socket, struct waiter *waiter, struct error *err) {
+int program_start(const struct launch *launch, const char *socket, struct waiter *waiter, struct error *err) {
+    const char *path = launch->program;
     struct starter starter = {.output_fd = -1};
-    int rc = starter_spawn(&starter, path, socket);
+    int rc = starter_spawn(&starter, launch, socket);
     if (rc < 0)
         return error_set(err, rc, "cannot run %s: %s; check the file and the limits that ulimit -a shows",
                          path, strerror(-rc));

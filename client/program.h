@@ -7,6 +7,19 @@
 
 int program_find(char path[PATH_MAX], struct error *err);
 
+struct launch {
+    char *program;
+    char **environment;
+};
+
+/* Notes how the program would be started now. A library thread must not read the environment later, while
+ * the application may be changing it. After a failure too, `out` needs launch_clear. */
+int launch_save(struct launch *out, struct error *err);
+void launch_clear(struct launch *launch);
+
+/* A copy of `path`, which may be NULL, that means the same from any working directory. */
+char *path_make_absolute(const char *path);
+
 /* Returns 0 once a daemon listens on `socket`, be it the new one or a rival. Where the application takes the
  * exit status from us, only connecting can tell: this returns 0, and any complaint is left in `err`. */
-int program_start(const char *path, const char *socket, struct waiter *waiter, struct error *err);
+int program_start(const struct launch *launch, const char *socket, struct waiter *waiter, struct error *err);

@@ -6,17 +6,21 @@
 
 #include "client/exchange.h"
 #include "client/process.h"
-#include "client/stream.h"
+#include "client/recovery.h"
 #include "common/util.h"
 
 #define FIRST_PAUSE_NS UINT64_C(20000)
 #define LONGEST_PAUSE_NS NS_PER_MS
 #define TIMER_SLACK_NS 5000UL
 
-/* The pump thread's alone. */
+/* The pump thread's alone, for one connection. */
 struct pump {
     loaderd_stream *stream;
     struct attachment *attachment;
+    struct recovery *recovery;
+    enum loss loss; /* What its error means. */
+    struct watch watch;
+    bool asleep, watching, owed; /* As the stream was when last looked at. */
     uint64_t fenced_slots;
     uint64_t pause_ns; /* Until the fences are next looked at. */
     /* Taken from the stream, and not yet in the socket. */
@@ -35,7 +39,7 @@ void pump_wake(loaderd_stream *stream) {
 static int slots_claim(loaderd_stream *stream, const struct proto_ready *ready, size_t count,
                        uint64_t *current, struct error *err) {
     for (size_t i = 0; i < count; i++) {
-        if (ready[i].slot >= stream->info.slot_count || stream->our_slots & BIT(ready[i].slot))
+        if (ready[i].slot >= stream->attachment->opened.slot_count || stream->our_slots & BIT(ready[i].slot))
             return exchange_invalid(err, "a batch in a slot that it does not own");
         if ((int32_t)(ready[i].generation - stream->generation) > 0)
             return exchange_invalid(err, "a batch for a seek that was not made");
@@ -59,6 +63,8 @@ static int ready_receive(struct pump *pump, const struct proto_ready *ready, siz
     }
     if (rc < 0)
         return rc;
+    pump->recovery->delivered = true;
+    pump->recovery->delivered_generation = ready[count - 1].generation;
 
     pthread_mutex_lock(&stream->lock);
     for (size_t i = 0; i < count; i++) {
@@ -74,27 +80,38 @@ static int ready_receive(struct pump *pump, const struct proto_ready *ready, siz
 }
 
 static int depth_receive(loaderd_stream *stream, uint32_t depth, struct error *err) {
-    if (depth == 0 || depth > stream->info.slot_count)
+    if (depth == 0 || depth > stream->attachment->opened.slot_count)
         return exchange_invalid(err, "an impossible depth");
     pthread_mutex_lock(&stream->lock);
-    stream->depth = depth;
+    stream->depth = (uint32_t)min_u64(depth, stream->info.slot_count);
     stream_announce(stream);
     pthread_mutex_unlock(&stream->lock);
     return 0;
+}
+
+static int loss_note(struct pump *pump, int code) {
+    if (code == -ECONNRESET)
+        pump->loss = LOSS_DAEMON_GONE;
+    else if ((code == -EBADMSG || code == -ERANGE) && !pump->stream->is_table)
+        pump->loss = LOSS_BAD_SAMPLE;
+    return code;
 }
 
 static int pump_receive(struct pump *pump, struct error *err) {
     struct wire_message message;
     int rc = wire_receive(pump->stream->connection.fd, &message);
     if (rc < 0)
-        return rc == -EAGAIN ? 0 : exchange_failed(rc, err);
+        return rc == -EAGAIN ? 0 : loss_note(pump, exchange_failed(rc, err));
+    watch_reset(&pump->watch);
     switch (message.header.type) {
     case PROTO_READY:
         return ready_receive(pump, message.ready, message.header.body_bytes / sizeof message.ready[0], err);
     case PROTO_DEPTH:
         return depth_receive(pump->stream, message.depth.slots, err);
     case PROTO_ERROR:
-        return exchange_refused(&message.error, err);
+        return loss_note(pump, exchange_refused(&message.error, err));
+    case PROTO_PONG:
+        return 0;
     default:
         return exchange_unexpected(&message, err);
     }
@@ -105,7 +122,7 @@ static int fences_check(struct pump *pump, uint64_t *passed, struct error *err) 
     if (!pump->fenced_slots)
         return 0;
     if (!gpu_background_begin())
-        return error_set(err, -ESHUTDOWN, "the process is exiting; stop using the stream before that");
+        return gpu_background_refused(err);
     int rc = 0;
     FOR_EACH_BIT(slot, pump->fenced_slots) {
         rc = batch_busy(&pump->attachment->batches[slot], err);
@@ -119,8 +136,20 @@ static int fences_check(struct pump *pump, uint64_t *passed, struct error *err) 
     return rc < 0 ? rc : 0;
 }
 
+/* Needs the lock. The pump watches for a tick after each message, so a busy consumer never has to wake it. */
+static void pump_plan(struct pump *pump) {
+    loaderd_stream *stream = pump->stream;
+    pump->owed = stream_would_block(stream);
+    if (pump->owed && !pump->watching)
+        watch_reset(&pump->watch);
+    pump->watching = pump->owed || now_ns() < pump->watch.due_ns;
+    pump->asleep = !pump->fenced_slots && !stream->seek_unsent && pump->pause_ns == LONGEST_PAUSE_NS;
+    stream->pump_watching = pump->watching;
+    stream->pump_asleep = pump->asleep;
+}
+
 /* Returns false when the pump should end. */
-static bool pump_collect(struct pump *pump, uint64_t passed, bool *asleep) {
+static bool pump_collect(struct pump *pump, uint64_t passed) {
     loaderd_stream *stream = pump->stream;
     pthread_mutex_lock(&stream->lock);
     /* Pauses run to their longest before the pump sleeps for good, so a busy consumer never has to wake it.
@@ -143,9 +172,8 @@ static bool pump_collect(struct pump *pump, uint64_t passed, bool *asleep) {
         pump->seek_unsent = true;
         stream->seek_unsent = false;
     }
-    *asleep = !pump->fenced_slots && !stream->seek_unsent && pump->pause_ns == LONGEST_PAUSE_NS;
-    stream->pump_asleep = *asleep;
-    bool running = !stream->closing && !stream->failure.code;
+    pump_plan(pump);
+    bool running = stream_is_running(stream);
     pthread_mutex_unlock(&stream->lock);
     return running;
 }
@@ -166,53 +194,66 @@ static int pump_send(struct pump *pump, struct error *err) {
     return rc == 0 || rc == -EAGAIN || rc == -EPIPE || rc == -ECONNRESET ? 0 : exchange_failed(rc, err);
 }
 
-static int pump_wait(struct pump *pump, bool asleep, struct error *err) {
+static int pump_wait(struct pump *pump, struct error *err) {
     bool unsent = pump->seek_unsent || pump->release.slots || pump->gathers_rc;
     struct pollfd watched[] = {
         {.fd = pump->stream->connection.fd, .events = unsent ? POLLIN | POLLOUT : POLLIN},
         {.fd = pump->stream->wake_fd, .events = POLLIN}};
-    struct timespec pause = timespec_from_ns(pump->pause_ns);
-    if (ppoll(watched, ARRAY_COUNT(watched), asleep ? NULL : &pause, NULL) < 0)
+    uint64_t tick_ns = pump->watch.due_ns - min_u64(pump->watch.due_ns, now_ns());
+    struct timespec pause = timespec_from_ns(pump->asleep ? tick_ns : pump->pause_ns);
+    if (ppoll(watched, ARRAY_COUNT(watched), pump->asleep && !pump->watching ? NULL : &pause, NULL) < 0)
         return errno == EINTR ? 0 : exchange_failed(-errno, err);
     eventfd_t count;
     if (watched[1].revents && eventfd_read(watched[1].fd, &count) < 0)
         return exchange_failed(-errno, err);
-    return watched[0].revents & ~POLLOUT ? pump_receive(pump, err) : 0;
+    if (watched[0].revents & ~POLLOUT)
+        return pump_receive(pump, err);
+    int rc = pump->owed ? watch_tick(&pump->watch, &pump->stream->connection, err) : 0;
+    if (rc < 0)
+        pump->loss = LOSS_DAEMON_HUNG;
+    return rc;
 }
 
 static int pump_loop(struct pump *pump, struct error *err) {
     for (;;) {
         uint64_t passed = 0;
-        bool asleep;
         int rc = fences_check(pump, &passed, err);
-        if (rc < 0 || !pump_collect(pump, passed, &asleep))
+        if (rc < 0 || !pump_collect(pump, passed))
             return rc;
         rc = pump_send(pump, err);
         if (rc == 0)
-            rc = pump_wait(pump, asleep, err);
+            rc = pump_wait(pump, err);
         if (rc < 0)
             return rc;
     }
 }
 
+/* Returns whether the stream goes on with another connection. */
+static bool pump_serve(loaderd_stream *stream, struct recovery *recovery) {
+    struct pump pump = {.stream = stream,
+                        .attachment = stream->attachment,
+                        .recovery = recovery,
+                        .watch.silence_s = stream->patience.silence_s,
+                        .pause_ns = LONGEST_PAUSE_NS};
+    struct error err;
+    /* Without an error of its own the stream is closing or has one already, which stands. */
+    if (pump_loop(&pump, &err) == 0)
+        error_write(&err, -ESHUTDOWN, "the stream is closed; open it again");
+    return recovery_run(stream, recovery, pump.loss, &err);
+}
+
 static void *pump_run(void *argument) {
     loaderd_stream *stream = argument;
-    struct pump pump = {.stream = stream, .attachment = stream->attachment, .pause_ns = LONGEST_PAUSE_NS};
     /* Both are niceties. The default slack is longer than the first pauses. */
     (void)prctl(PR_SET_NAME, "loaderd-pump");
     (void)prctl(PR_SET_TIMERSLACK, TIMER_SLACK_NS);
-    if (pump.attachment->driver && gpu_background_begin()) {
-        gpu_capture_relax(pump.attachment->driver);
+    if (stream->attachment->driver && gpu_background_begin()) {
+        gpu_capture_relax(stream->attachment->driver);
         gpu_background_end();
     }
-    struct error err;
-    if (pump_loop(&pump, &err) < 0) {
-        pthread_mutex_lock(&stream->lock);
-        stream_fail(stream, &err);
-        pthread_mutex_unlock(&stream->lock);
-    }
-    /* The daemon can free its side now, though a failed stream may stay open for long. */
-    shutdown(stream->connection.fd, SHUT_RDWR);
+    struct recovery recovery = {0};
+    while (pump_serve(stream, &recovery))
+        continue;
     return NULL;
 }
 
@@ -230,6 +271,7 @@ void pump_stop(loaderd_stream *stream) {
         return;
     pthread_mutex_lock(&stream->lock);
     stream->closing = true;
+    stream_announce(stream);
     pump_wake(stream);
     pthread_mutex_unlock(&stream->lock);
     pthread_join(stream->pump, NULL);

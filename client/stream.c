@@ -13,16 +13,39 @@ static bool stream_has_news(const loaderd_stream *stream) {
     return stream->epoch_ended || stream->queue_count || stream->failure.code;
 }
 
-static bool stream_would_block(const loaderd_stream *stream) {
+bool stream_would_block(const loaderd_stream *stream) {
     return !stream_has_news(stream) &&
            (stream->is_table ? stream->gather_count > 0 : stream->held_count < stream->depth);
+}
+
+bool stream_is_running(const loaderd_stream *stream) {
+    return !stream->closing && !stream->failure.code;
+}
+
+bool stream_is_starved(const loaderd_stream *stream) {
+    return stream->slot_waiter_count || (stream_would_block(stream) &&
+                                         (stream->waiter_count || stream->timed_out || stream->poll_fd >= 0));
+}
+
+void stream_adopt(loaderd_stream *stream, struct attachment *attachment) {
+    uint32_t slot_count = attachment->opened.slot_count;
+    stream->attachment = attachment;
+    __atomic_store_n(&stream->info.id, attachment->opened.stream_id, __ATOMIC_RELAXED);
+    stream->depth = (uint32_t)min_u64(slot_count, stream->info.slot_count);
+    stream->our_slots = stream->idle_slots =
+        stream->is_table ? UINT64_MAX >> (PROTO_MAX_SLOTS - slot_count) : 0;
+    stream->fenced_slots = 0;
+    stream->queue_count = 0;
+    stream->generation = 0;
+    stream->seek_unsent = false;
 }
 
 void stream_announce(loaderd_stream *stream) {
     if (stream->waiter_count && !stream_would_block(stream))
         pthread_cond_broadcast(&stream->changed);
-    if (stream->is_table)
-        pthread_cond_broadcast(&stream->slot_freed);
+    pthread_cond_broadcast(&stream->stirred);
+    if (!stream->pump_watching && stream_would_block(stream))
+        pump_wake(stream);
     if (stream->poll_fd < 0 || stream->poll_readable == stream_has_news(stream))
         return;
     eventfd_t count;
@@ -32,6 +55,7 @@ void stream_announce(loaderd_stream *stream) {
 }
 
 void stream_fail(loaderd_stream *stream, const struct error *err) {
+    stream->failure_avoidable = false;
     if (stream->failure.code)
         return;
     stream->failure = *err;
@@ -56,6 +80,7 @@ static void stream_wait(loaderd_stream *stream, int timeout_ms) {
     struct timespec deadline = timespec_from_ns(start_ns + (timeout_ms < 0 ? 0 : timeout_ms) * NS_PER_MS);
     if (stream->waiter_count++ == 0)
         wait_account(stream, start_ns);
+    stream_announce(stream);
     int rc = 0;
     while (rc == 0 && stream_would_block(stream))
         rc = timeout_ms < 0
@@ -102,6 +127,7 @@ static int queue_take(loaderd_stream *stream, loaderd_batch **out) {
         return rc;
     }
     stream->held_count++;
+    stream->batches_taken++;
     stream->references++;
     stream->attachment->references++;
     atomic_fetch_add_explicit(&stream->attachment->shared->batches, 1, memory_order_relaxed);
@@ -114,8 +140,10 @@ static int stream_take(loaderd_stream *stream, loaderd_batch **out) {
         return epoch_over(stream);
     if (stream->queue_count)
         return queue_take(stream, out);
-    if (stream->failure.code)
+    if (stream->failure.code) {
+        stream->failure_avoidable = false;
         return last_error_keep(&stream->failure);
+    }
     if (stream->is_table && !stream->gather_count)
         return last_error_set(-EINVAL, "this table has no gather to return; ask for one first");
     if (!stream->is_table && stream->held_count >= stream->depth)
@@ -142,6 +170,7 @@ int loaderd_acquire(loaderd_stream *stream, int timeout_ms, loaderd_batch **batc
     if (timeout_ms && stream_would_block(stream))
         stream_wait(stream, timeout_ms);
     rc = stream_take(stream, batch);
+    stream->timed_out = rc == -ETIMEDOUT;
     stream_announce(stream);
     pthread_mutex_unlock(&stream->lock);
     return rc;
@@ -154,7 +183,6 @@ static void slot_return(loaderd_stream *stream, const loaderd_batch *batch) {
         stream->fenced_slots |= release.slots;
     } else if (stream->is_table) {
         stream->idle_slots |= release.slots;
-        stream_announce(stream);
         return;
     } else if (stream->seek_unsent ||
                wire_send(stream->connection.fd, PROTO_RELEASE, &release, sizeof release, -1) < 0) {
@@ -177,13 +205,12 @@ int loaderd_release(loaderd_batch *batch, struct CUstream_st *const *cu_streams)
     if (cu_streams)
         rc = batch_fence(batch, cu_streams, last_error());
     pthread_mutex_lock(&stream->lock);
-    if (attachment == stream->attachment) {
-        stream->held_count--;
-        if (rc < 0)
-            stream_fail(stream, last_error());
-        else if (!stream->failure.code)
-            slot_return(stream, batch);
-    }
+    stream->held_count--;
+    if (rc < 0)
+        stream_fail(stream, last_error());
+    else if (attachment == stream->attachment && !stream->failure.code)
+        slot_return(stream, batch);
+    stream_announce(stream);
     stream_unlock_and_drop(stream, attachment);
     return rc;
 }
@@ -200,6 +227,19 @@ int loaderd_poll_fd(loaderd_stream *stream, int *fd) {
         rc = last_error_set(-errno, "cannot make a descriptor to poll: %m; raise ulimit -n");
     stream_announce(stream);
     *fd = stream->poll_fd;
+    pthread_mutex_unlock(&stream->lock);
+    return rc;
+}
+
+int loaderd_socket(loaderd_stream *stream, char *name, size_t name_bytes) {
+    if (!stream || !name)
+        return last_error_null();
+    int rc = stream_lock(stream);
+    if (rc < 0)
+        return rc;
+    if ((size_t)snprintf(name, name_bytes, "%s", stream->connection.socket) >= name_bytes)
+        rc = last_error_set(-ERANGE, "the socket's name does not fit in %zu bytes; use LOADERD_SOCKET_BYTES",
+                            name_bytes);
     pthread_mutex_unlock(&stream->lock);
     return rc;
 }
@@ -240,20 +280,26 @@ int loaderd_state(loaderd_stream *stream, char *json, size_t json_bytes) {
                           length + 1, json_bytes);
 }
 
+void stream_post_seek(loaderd_stream *stream) {
+    /* A seek that has not left yet is simply replaced. */
+    stream->generation += !stream->seek_unsent;
+    stream->seek = (struct proto_seek){
+        .epoch = stream->epoch, .position = stream->position, .generation = stream->generation};
+    stream->seek_unsent = true;
+    pump_wake(stream);
+}
+
 static int stream_move(loaderd_stream *stream, uint64_t epoch, uint64_t position) {
     if (epoch != stream->epoch || position != stream->position) {
-        if (stream->failure.code)
+        if (stream->failure.code && !stream->failure_avoidable)
             return last_error_keep(&stream->failure);
+        stream->failure.code = 0;
+        stream->failure_avoidable = false;
         while (stream->queue_count)
             stream->idle_slots |= BIT(queue_pop(stream)->slot);
-        /* A seek that has not left yet is simply replaced. */
-        stream->generation += !stream->seek_unsent;
-        stream->seek =
-            (struct proto_seek){.epoch = epoch, .position = position, .generation = stream->generation};
-        stream->seek_unsent = true;
         stream->epoch = epoch;
         stream->position = position;
-        pump_wake(stream);
+        stream_post_seek(stream);
     }
     stream->epoch_ended = false;
     stream_announce(stream);

@@ -65,8 +65,19 @@ int table_take(loaderd_stream *stream, const loaderd_batch *batch, struct error 
     return 0;
 }
 
+void table_move(loaderd_stream *stream, const struct attachment *old) {
+    for (uint32_t slot = 0; slot < stream->gather_count; slot++) {
+        struct proto_gather *gather = gather_at(stream, slot);
+        memcpy(proto_slot_indices(attachment_slot(stream->attachment, slot)),
+               proto_slot_indices(attachment_slot(old, gather->slot)), gather->rows * sizeof(int64_t));
+        gather->slot = slot;
+        stream->idle_slots &= ~BIT(slot);
+    }
+    stream->gathers_sent = 0;
+}
+
 static int slot_await(loaderd_stream *stream) {
-    for (;;) {
+    for (bool first = true;; first = false) {
         if (stream->failure.code)
             return last_error_keep(&stream->failure);
         if (stream->held_count + stream->gather_count >= stream->depth)
@@ -77,7 +88,10 @@ static int slot_await(loaderd_stream *stream) {
                 stream->depth);
         if (stream->idle_slots)
             return 0;
-        pthread_cond_wait(&stream->slot_freed, &stream->lock);
+        /* Tells a pump that has no connection. Only once, lest two waiters wake each other for ever. */
+        if (first)
+            stream_announce(stream);
+        pthread_cond_wait(&stream->stirred, &stream->lock);
     }
 }
 
@@ -106,7 +120,9 @@ int loaderd_gather(loaderd_stream *stream, const void *ids, size_t count, size_t
         rc = stream_lock(stream);
     if (rc != 0)
         return rc;
+    stream->slot_waiter_count++;
     rc = slot_await(stream);
+    stream->slot_waiter_count--;
     if (rc == 0)
         gather_add(stream, &given);
     pthread_mutex_unlock(&stream->lock);

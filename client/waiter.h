@@ -11,6 +11,7 @@ struct waiter {
     const loaderd_options *options; /* May be NULL. */
     struct proto_progress progress; /* The daemon's latest report. */
     uint64_t next_report_ns;        /* 0 before the first wait. */
+    unsigned silence_s;             /* If not 0, the daemon is pinged, and is hung once silent for so long. */
 };
 
 /* Returns 0 when `fd` has one of `events`, or -ECANCELED, or, leaving the message to the caller,

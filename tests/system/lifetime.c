@@ -176,6 +176,7 @@ SCENARIO(lifetime, racing_ranks_share_an_embedded_daemon_that_leaves_after_the_l
 
 SCENARIO(lifetime, a_named_socket_must_answer) {
     data_write_small(10);
+    REQUIRE_OK(setenv("LOADERD_TIMEOUT", "0", 1));
     loaderd_stream *stream;
     REQUIRE(stream_try_open(SMALL_DATA ", 'batch_size': 2", &stream) < 0);
     REQUIRE_TEXT(loaderd_error(), getenv("LOADERD_SOCKET"));
