@@ -1,0 +1,8 @@
+"""Batches from the loaderd daemon, as PyTorch, JAX, CuPy or NumPy arrays."""
+
+from ._batch import Batch
+from ._loader import Loader
+from ._native import version as _version
+
+__all__ = ["Batch", "Loader"]
+__version__ = _version()

@@ -1,0 +1,180 @@
+"""Batches as JAX arrays, on one device or sharded along the batch."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ._batch import Batch
+from ._dlpack import TYPES, Export
+from ._framework import CPU, Framework, Shard
+from ._native import Lease, Memory
+from ._transform import Field
+
+# JAX takes an unknown subclass of tuple for a leaf, and could not pass it to a jitted function.
+jax.tree_util.register_pytree_node(Batch, lambda batch: (tuple(batch), None), lambda _, fields: Batch(fields))
+
+
+def _convert(view: Any, field: Field) -> Any:
+    if field.axes:
+        view = view.transpose(field.axes)
+    if field.scale is not None:
+        # Broadcast by hand, for programs that forbid implicit rank promotion.
+        scale, shift = (jnp.broadcast_to(values, view.shape) for values in (field.scale, field.shift))
+        view = view.astype(scale.dtype) * scale + shift
+    # Without an explicit copy, jit would hand back its argument.
+    return jnp.array(view.astype(field.cast), copy=True)
+
+
+class _DeviceExport(Export):
+    """JAX can have many CPU devices, and picks one by this number."""
+
+    hardware_id = 0
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return super().__dlpack_device__()[0], self.hardware_id
+
+
+class _JaxShard(Shard):
+    def __init__(self, ordinal: int, fields: Sequence[Field], hardware_id: int) -> None:
+        super().__init__(ordinal, fields)
+        self._hardware_id = hardware_id
+        # Ready once the last copy has run. The copies themselves may be donated, and then cannot be asked.
+        self.token: Any = None
+
+        def copy_batch(views: Sequence[Any]) -> tuple[list[Any], Any]:
+            copies = [_convert(view, field) for view, field in zip(views, fields, strict=True)]
+            return copies, jnp.zeros((), jnp.uint8)
+
+        self._copy = jax.jit(copy_batch, keep_unused=True)
+
+    def view(self, memory: Memory, address: int, rows: int, field: Field) -> Any:
+        export = _DeviceExport(memory, address, rows, field, self.ordinal)
+        export.hardware_id = self._hardware_id
+        with _without_mesh():
+            return jax.dlpack.from_dlpack(export, copy=False)
+
+    def copy(self, views: Sequence[Any]) -> list[Any]:
+        with _without_mesh():
+            copies, self.token = self._copy(views)
+        if jax.config.jax_disable_jit:
+            jax.block_until_ready(copies)
+        return list(copies)
+
+
+def _without_mesh() -> contextlib.AbstractContextManager[Any]:
+    """Under `jax.set_mesh`, a computation on one device would be refused."""
+    if hasattr(jax, "set_mesh") and not jax.sharding.get_abstract_mesh().empty:
+        return jax.set_mesh(None)
+    return contextlib.nullcontext()
+
+
+class Adapter(Framework):
+    name = "jax"
+    lends = False
+
+    def __init__(self) -> None:
+        self._hardware_ids: list[int] = []
+        self._pending: collections.deque[tuple[Lease, list[Any]]] = collections.deque()
+        self._shardings: tuple[Any, Any] | None = None  # As given, and with only the batch dimension named.
+        self._slice_count = 1
+
+    def default_device(self) -> Any:
+        chosen = jax.config.jax_default_device
+        return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
+
+    def current_gpu(self) -> int:
+        device = self.default_device()
+        return int((device if device.platform == "gpu" else self._gpus()[0]).local_hardware_id)
+
+    def _gpus(self) -> list[Any]:
+        try:
+            return list(jax.local_devices(backend="gpu"))
+        except RuntimeError as error:
+            raise RuntimeError('JAX sees no GPU; install its CUDA plugin, or pass device="cpu"') from error
+
+    def device_name(self, device: Any) -> str:
+        is_device = isinstance(device, jax.Device)
+        self._hardware_ids.append(device.local_hardware_id if is_device else 0)
+        if is_device and device.platform not in ("cpu", "gpu"):
+            raise ValueError(f"cannot deliver to the JAX device {device}; give a CPU or an NVIDIA GPU")
+        if is_device:
+            return "cpu" if device.platform == "cpu" else f"cuda:{device.local_hardware_id}"
+        name = super().device_name(device)
+        if name.startswith(("cuda", "GPU-", "MIG-")):
+            self._gpus()
+        return name
+
+    def use_sharding(self, sharding: Any) -> tuple[list[list[Any]], tuple[int, int] | None]:
+        """This process's devices for each slice, and its rank and world if JAX has several processes."""
+        if not isinstance(sharding, jax.sharding.Sharding):
+            raise TypeError(f"sharding is a {type(sharding).__name__}; give a jax.sharding.NamedSharding")
+        along_batch = sharding
+        if isinstance(sharding, jax.sharding.NamedSharding):
+            if any(tuple(sharding.spec)[1:]):
+                raise ValueError(
+                    f"sharding: {sharding.spec} splits rows; name mesh axes for dimension 0 only"
+                )
+            along_batch = jax.sharding.NamedSharding(sharding.mesh, type(sharding.spec)(*sharding.spec[:1]))
+        self._shardings = sharding, along_batch
+        places = along_batch.devices_indices_map((len(sharding.device_set),))
+        starts = sorted({place[0].start or 0 for place in places.values()})
+        self._slice_count = len(starts)
+        local = collections.defaultdict(list)
+        for device, place in places.items():
+            if device in sharding.addressable_devices:
+                local[starts.index(place[0].start or 0)].append(device)
+        ranks = _ranks_of(sorted(local), len(starts))
+        return [local[number] for number in sorted(local)], ranks if jax.process_count() > 1 else None
+
+    def has_dtype(self, name: str) -> bool:
+        return name in TYPES
+
+    def narrowed(self, dtype: str) -> str:
+        return str(jax.dtypes.canonicalize_dtype(dtype).name) if dtype in TYPES else dtype
+
+    def shard(self, index: int, ordinal: int, fields: Sequence[Field]) -> Shard:
+        return _JaxShard(ordinal, fields, self._hardware_ids[index] if ordinal == CPU else ordinal)
+
+    def combine(self, arrays: Sequence[Any]) -> Any:
+        if self._shardings is None:
+            return list(arrays)
+        given, along_batch = self._shardings
+        rows, *shape = arrays[0].shape
+        sharding = given if len(getattr(given, "spec", ())) <= arrays[0].ndim else along_batch
+        return jax.make_array_from_single_device_arrays((rows * self._slice_count, *shape), sharding, arrays)
+
+    def before_batch(self) -> None:
+        while self._pending and all(token.is_ready() for token in self._pending[0][1]):
+            self.free_slot()
+
+    def give_back(self, lease: Lease, shards: Sequence[Shard]) -> None:
+        """JAX does not reveal the stream that it computes on, so the slot is kept until its copies are done."""
+        tokens = [shard.token for shard in shards if isinstance(shard, _JaxShard) and shard.token is not None]
+        self._pending.append((lease, tokens))
+
+    def free_slot(self) -> bool:
+        if not self._pending:
+            return False
+        lease, tokens = self._pending[0]
+        for token in tokens:
+            token.block_until_ready()
+        self._pending.popleft()
+        lease.release(None)
+        return True
+
+
+def _ranks_of(numbers: list[int], slice_count: int) -> tuple[int, int]:
+    """The rank and world in which a process gets the slices with these numbers."""
+    count = len(numbers)
+    if not count or slice_count % count or numbers[0] % count or numbers[-1] - numbers[0] != count - 1:
+        raise ValueError(
+            f"sharding: this process holds the parts {numbers} of a batch's {slice_count}; order the mesh so "
+            "that each process holds an equal run of neighbouring parts"
+        )
+    return numbers[0] // count, slice_count // count

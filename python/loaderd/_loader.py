@@ -1,0 +1,246 @@
+"""Loader: epochs, position and state over one stream."""
+
+from __future__ import annotations
+
+import json
+import operator
+import os
+import threading
+import types
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ._batch import Batch
+from ._framework import check_framework, load_framework
+from ._native import Lease
+from ._placement import Placement, find_ranks, place
+from ._session import Session, warn
+from ._spec import check_keywords
+from ._supply import SourceSupply, Supply, is_dataset
+from ._transform import split_fields
+
+
+class Loader:
+    """Iterates over `data` in batches, one epoch for each `for`.
+
+    `data` is a path or other source, an array, a tuple or dict of these, or any object with `__len__` and
+    `__getitem__`. Further keywords are the spec's keys, such as `batch_size`, `shuffle` and `fields`.
+    The stream opens at first use, which is also when the device, rank and world are resolved.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        *,
+        device: Any = None,
+        framework: str | None = None,
+        copy: bool = True,
+        group: Any = None,
+        sharding: Any = None,
+        num_workers: int | None = None,
+        **spec: Any,
+    ) -> None:
+        check_keywords(spec)
+        check_framework(framework)
+        spec["fields"], self._transforms = split_fields(spec.get("fields"))
+        if self._transforms and not copy:
+            raise ValueError("cast, normalize and layout apply during the copy; drop them or copy=False")
+        self._is_dataset = is_dataset(data)
+        if num_workers and not self._is_dataset:
+            raise ValueError(
+                "num_workers is for datasets written in Python; leave it out for files and arrays"
+            )
+        self._data, self._num_workers, self._spec = data, num_workers or 0, spec
+        self._device, self._group, self._sharding = device, group, sharding
+        self._framework, self._copy = framework or (None if sharding is None else "jax"), copy
+        self._directory = os.getcwd()
+        self._session: Session | None = None
+        self._closed = False
+        self._midway = False  # The position was reached by taking batches, and is inside an epoch.
+        self._loop = 0  # The number of the loop that may take batches.
+        self._warned = False
+
+    def _open(self) -> Session:
+        if self._closed:
+            raise ValueError("the loader is closed; make a new one")
+        if self._session is None:
+            with vars(self).setdefault("_opening", threading.Lock()):
+                self._session = self._session or self._start()
+        return self._session
+
+    def _start(self) -> Session:
+        framework = load_framework(self._framework)
+        if not self._copy and not framework.lends:
+            raise ValueError("JAX may read an array after dropping it, so it cannot borrow; drop copy=False")
+        placement = place(framework, self._device, self._spec.get("devices"), self._sharding)
+        spec = self._spec | self._ranks(placement)
+        if self._sharding is not None and spec.get("tail") == "uneven":
+            raise ValueError('a global array needs shards of one size; give tail="keep", "pad" or "drop"')
+        session = Session(self._supply(), spec, self._directory, placement, self._transforms)
+        self._finalizer = weakref.finalize(self, session.close)
+        # Arrays have been copied, and the user may want their memory back.
+        self._data = None
+        self._spec.pop("subset", None)
+        return session
+
+    def _ranks(self, placement: Placement) -> dict[str, int]:
+        if self._spec.get("rank") is not None or self._spec.get("world") is not None:
+            if placement.ranks:
+                raise ValueError("the sharding says which rows each process gets; drop rank and world")
+            return {}
+        rank, world = placement.ranks or find_ranks(self._group)
+        return {"rank": rank, "world": world}
+
+    def _supply(self) -> Supply:
+        if not self._is_dataset:
+            return SourceSupply(self._data)
+        from ._dataset import DatasetSupply
+
+        return DatasetSupply(self._data, self._num_workers)
+
+    def __len__(self) -> int:
+        """The steps of a whole epoch."""
+        return int(self._open().info["epoch_steps"])
+
+    def __iter__(self) -> Iterator[Batch]:
+        return _Loop(self, endless=False)
+
+    def steps(self) -> Iterator[Batch]:
+        """Batches from the current position on, across epochs and without end."""
+        return _Loop(self, endless=True)
+
+    def _begin(self, endless: bool) -> int:
+        """Moves to where a new loop starts, and returns its number."""
+        session = self._open()
+        epoch, position = session.stream.tell()
+        if self._midway and not endless:
+            if session.info["world"] > 1 and self._spec.get("shuffle") and not self._warned:
+                self._warned = True
+                warn(
+                    f"epoch {epoch} was left unfinished, so this loop starts epoch {epoch + 1}; unless every "
+                    "rank did the same they now disagree, which set_epoch() before each loop prevents"
+                )
+            self.seek(epoch + 1)
+        else:
+            # This forgets that the last loop has yet to be told of its epoch's end.
+            session.stream.seek(epoch, position)
+        self._loop += 1
+        return self._loop
+
+    def _next(self) -> tuple[Batch | None, bool]:
+        """The next batch, if the epoch has one, and whether the epoch is over."""
+        session = self._open()
+        if not self._copy:
+            session.recall()
+        lease = session.take()
+        if lease is None:
+            self._midway = False
+            return None, True
+        last = lease.last
+        self._midway = not last
+        return _batch(session, lease, self._copy), last
+
+    def peek(self) -> Batch:
+        """A copy of the batch at the current position, which stays where it is."""
+        session = self._open()
+        here = session.stream.tell()
+        try:
+            while (lease := session.take()) is None:
+                pass
+            return _batch(session, lease, copy=True)
+        finally:
+            session.stream.seek(*here)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the current position, as `state_dict` has it."""
+        return self._open().stream.tell()[0]
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The names of a class folder's labels, in order."""
+        classes = self._open().info["classes"]
+        return list(json.loads(classes)) if classes else None
+
+    @property
+    def sampler(self) -> types.SimpleNamespace:
+        """Has `set_epoch`, for loops that were written for a DistributedSampler."""
+        return types.SimpleNamespace(set_epoch=self.set_epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next loop run this epoch: from a position loaded in it, or else from its start."""
+        if self._midway or self.epoch != operator.index(epoch):
+            self.seek(epoch)
+
+    def seek(self, epoch: int, position: int = 0) -> None:
+        """Makes the next batch start at `position`, which counts the samples of all ranks."""
+        if not all(0 <= operator.index(number) < 2**63 for number in (epoch, position)):
+            raise ValueError(f"cannot seek to epoch {epoch}, position {position}; count both from 0")
+        self._open().stream.seek(operator.index(epoch), operator.index(position))
+        self._midway = False
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch taken. It is the same on every rank."""
+        return dict(json.loads(self._open().stream.state()))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a saved state. One that is refused changes nothing."""
+        if not isinstance(state, Mapping):
+            raise TypeError(f"the state is a {type(state).__name__}; give what state_dict() returned")
+        place = {key: state.get(key) for key in ("epoch", "position")}
+        if state == self.state_dict() | place and all(type(number) is int for number in place.values()):
+            self.seek(state["epoch"], state["position"])
+            return
+        # Only the daemon can say whether it is still good, or how it differs.
+        probe = self._open().open_stream(state=state, prefetch=1, devices=["cpu"])
+        try:
+            self.seek(*probe.tell())
+        finally:
+            probe.close()
+
+    def close(self) -> None:
+        """Ends the stream. Batches that were handed out stay valid."""
+        self._closed, self._data = True, None
+        if self._session is not None:
+            self._finalizer()
+            self._session = None
+
+    def __enter__(self) -> Loader:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._session is not None:
+            raise TypeError("a loader in use cannot be pickled or copied; save its state_dict() instead")
+        return {key: value for key, value in vars(self).items() if key != "_opening"}
+
+
+def _batch(session: Session, lease: Lease, copy: bool) -> Batch:
+    record = lease.record()
+    batch = Batch(session.copy(lease) if copy else session.lend(lease))
+    batch._names, batch._record = session.names, record
+    return batch
+
+
+class _Loop(Iterator[Batch]):
+    """One `for`. It touches the loader only once a batch is asked for."""
+
+    def __init__(self, loader: Loader, endless: bool) -> None:
+        self._loader, self._endless = loader, endless
+        self._number = 0
+        self._over = False
+
+    def __next__(self) -> Batch:
+        loader = self._loader
+        while self._endless or not self._over:
+            if not self._number:
+                self._number = loader._begin(self._endless)
+            elif self._number != loader._loop:
+                raise RuntimeError("another loop has started on this loader; use peek(), or a second loader")
+            batch, self._over = loader._next()
+            if batch is not None:
+                return batch
+        raise StopIteration

@@ -1,0 +1,56 @@
+"""The extension module, whose sources are in python/native."""
+
+from collections.abc import Callable
+from typing import Literal, TypedDict
+
+class _Description(TypedDict):
+    samples: int
+    epoch_steps: int
+    world: int
+    fields: tuple[tuple[str, str, tuple[int, ...]], ...]  # Name, dtype and the shape of a row.
+    warning: str | None
+    classes: str | None  # As JSON.
+
+class Array:
+    """Zeros that can be written at `address` until a stream is opened on them."""
+
+    address: int
+    def __init__(self, dtype: str, shape: tuple[int, ...], /) -> None: ...
+
+class Memory:
+    """Keeps a ring mapped, as does each tensor made from one of its capsules."""
+
+    key: int  # The same for the same ring.
+    def capsule(
+        self, device: tuple[int, int], address: int, dtype: tuple[int, int], shape: tuple[int, ...], /
+    ) -> object: ...
+    def mark_lent(self) -> None:
+        """The user may queue work on it that no release covers, so unmapping must wait for an idle GPU."""
+
+class Lease:
+    """A batch that is held until it is released or dropped."""
+
+    key: int  # Batches with the same one have the same addresses and shapes. 0 for a short batch.
+    last: bool
+    def record(self) -> bytes: ...
+    def memory(self) -> Memory: ...
+    def shards(self) -> tuple[tuple[int, int, tuple[int, ...]], ...]:
+        """Each shard's device, its rows and each field's address."""
+    def use(self, cu_streams: list[int], /) -> None:
+        """Names the streams that a release waits for if it is given none."""
+    def release(self, cu_streams: list[int] | None, /) -> None: ...
+
+class Stream:
+    def describe(self) -> _Description: ...
+    def acquire(self, timeout_ms: int, /) -> Lease | Literal[False] | None:
+        """False at the end of an epoch, and None if no batch is ready."""
+    def gather(self, address: int, count: int, id_bytes: int, /) -> None: ...
+    def state(self) -> str: ...
+    def tell(self) -> tuple[int, int]: ...
+    def seek(self, epoch: int, position: int, /) -> None: ...
+    def close(self) -> None: ...
+
+def open(
+    spec: str, directory: bytes, arrays: tuple[Array, ...], progress: Callable[[str, int, int], None], /
+) -> Stream: ...
+def version() -> str: ...

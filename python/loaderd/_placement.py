@@ -1,0 +1,72 @@
+"""Finds a loader's devices, rank and world."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from ._framework import Framework
+
+_TASK_COUNTS = ("SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
+
+
+@dataclass(frozen=True)
+class Placement:
+    framework: Framework
+    devices: list[Any]  # The spec's.
+    single: bool  # A field is one shard's array, as it is.
+    ranks: tuple[int, int] | None = None  # The rank and world, where a sharding implies them.
+
+
+def place(framework: Any, device: Any = None, devices: Any = None, sharding: Any = None) -> Placement:
+    """Resolves whichever of the three was given, with a framework that has not placed anything yet."""
+    if sum(choice is not None for choice in (device, devices, sharding)) > 1:
+        raise ValueError("device, devices and sharding each say where batches go; give only one")
+    ranks = None
+    if sharding is not None:
+        if framework.name != "jax":
+            raise ValueError(f"sharding is for JAX, but the framework is {framework.name}; use devices")
+        devices, ranks = framework.use_sharding(sharding)
+    if not isinstance(devices, list | tuple):
+        chosen = device if devices is None else devices
+        name = framework.device_name(framework.default_device() if chosen is None else chosen)
+        return Placement(framework, [name], single=True)
+    names = [
+        [framework.device_name(replica) for replica in entry]
+        if isinstance(entry, list | tuple)
+        else framework.device_name(entry)
+        for entry in devices
+    ]
+    return Placement(framework, names, single=False, ranks=ranks)
+
+
+def _environment_ranks() -> tuple[int, int]:
+    rank, world = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    if rank and world and rank.isdecimal() and world.isdecimal():
+        return int(rank), int(world)
+    if (rank or "0", world or "1") != ("0", "1"):
+        raise ValueError(f"RANK is {rank!r} and WORLD_SIZE is {world!r}; set both, or pass rank= and world=")
+    for name in _TASK_COUNTS:
+        count = os.environ.get(name, "")
+        if count.isdecimal() and int(count) > 1:
+            raise ValueError(
+                f"{name} is {count}, but nothing says how these tasks share the data; initialise "
+                "torch.distributed or jax.distributed first, or pass rank= and world= (0 and 1 for all of it)"
+            )
+    return 0, 1
+
+
+def find_ranks(group: Any) -> tuple[int, int]:
+    """The rank and world of a loader that was given neither."""
+    distributed, jax = sys.modules.get("torch.distributed"), sys.modules.get("jax")
+    if group is not None:
+        if not hasattr(group, "rank"):
+            raise TypeError(f"group is {group!r}; give a torch.distributed group that this process is in")
+        return group.rank(), group.size()
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    if jax and jax.distributed.is_initialized():
+        return jax.process_index(), jax.process_count()
+    return _environment_ranks()

@@ -1,0 +1,62 @@
+"""Turns keywords into the text of a spec. The daemon checks the values."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+_SPEC_KEYS = (
+    *("fields", "select", "batch_size", "global_batch_size", "rank", "world", "devices", "shuffle", "seed"),
+    *("tail", "subset", "prefetch", "on_error", "max_errors", "state", "name"),
+)
+_OWN_KEYS = ("device", "framework", "copy", "group", "sharding", "num_workers")
+_DATALOADER_HINTS = {
+    "drop_last": 'use tail="drop"',
+    "sampler": "use shuffle, subset, rank and world",
+    "batch_sampler": "use batch_size, or Table to choose the rows yourself",
+    "collate_fn": "use fields, or convert the batch in the loop",
+    "generator": "use seed",
+    "prefetch_factor": "use prefetch",
+    "pin_memory": 'use device="cuda"',
+    "persistent_workers": "leave it out, since workers always persist",
+    "worker_init_fn": "leave it out, since each sample is seeded",
+    "world_size": "use world",
+}
+
+
+def check_keywords(keywords: Iterable[str]) -> None:
+    """Refuses a wrong keyword in the call that has it, since the daemon sees the spec only at first use."""
+    for key in keywords:
+        if key not in _SPEC_KEYS:
+            known = _SPEC_KEYS + _OWN_KEYS
+            near = difflib.get_close_matches(key, known, 1)
+            guess = f"did you mean {near[0]!r}?" if near else f"the keywords are {', '.join(known)}"
+            raise TypeError(f"Loader has no keyword {key!r}; {_DATALOADER_HINTS.get(key, guess)}")
+
+
+def dtype_name(dtype: Any) -> str:
+    """NumPy's name for any framework's dtype."""
+    if isinstance(dtype, str) or type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    return str(np.dtype(dtype).name)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike | bytes):
+        return os.fsdecode(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, type | np.dtype) or type(value).__name__ == "dtype":
+        return dtype_name(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"a spec cannot hold a {type(value).__name__}; give text, a number, a list or a dict")
+
+
+def to_json(spec: Mapping[str, Any]) -> str:
+    return json.dumps(spec, default=_plain, allow_nan=False)

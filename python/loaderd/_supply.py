@@ -1,0 +1,135 @@
+"""Turns a loader's first argument into the spec's `data`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _native
+from ._numpy import host_array
+from ._spec import dtype_name
+
+_PATH = (str, bytes, os.PathLike)
+
+
+def _is_source(value: Any) -> bool:
+    """Whether a spec can hold it as it is."""
+    if isinstance(value, list):
+        return bool(value) and all(_is_source(part) for part in value)
+    return isinstance(value, _PATH) or (
+        isinstance(value, Mapping) and isinstance(value.get("path"), (*_PATH, list))
+    )
+
+
+def is_dataset(data: Any) -> bool:
+    """Whether the samples come from Python code, as opposed to files or arrays."""
+    if _is_source(data) or isinstance(data, tuple | Mapping) or hasattr(data, "__dlpack__"):
+        return False
+    if hasattr(data, "__len__") and hasattr(data, "__getitem__"):
+        return True
+    raise TypeError(
+        f"cannot load from a {type(data).__name__}; give paths, arrays, or an object with __len__ and __getitem__"
+    )
+
+
+def _to_numpy(value: Any, what: str) -> tuple[NDArray[Any], str]:
+    """The values and the name of their type, for which NumPy may only have a stand-in of the same size."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        dtype, tensor = dtype_name(value.dtype), value.detach().cpu().resolve_conj().resolve_neg()
+        if dtype.startswith(("bfloat", "float8")):
+            tensor = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
+        return tensor.numpy(), dtype
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{what} is ragged; pad its rows to one shape") from error
+    if array.dtype.kind in "OSUTMm" or array.dtype.names:
+        raise TypeError(f"{what} has the dtype {array.dtype}; convert it to numbers, in rows of one shape")
+    return array, array.dtype.name
+
+
+class Supply:
+    """Where a stream's samples come from. One that makes them in Python overrides the hooks."""
+
+    def __init__(self) -> None:
+        self.arrays: list[_native.Array] = []
+
+    def share(self, value: Any, what: str = "the array") -> str:
+        """Copies an array to where the daemon can read it, and returns its name as a source."""
+        array, dtype = _to_numpy(value, what)
+        if not array.ndim:
+            raise ValueError(f"{what} is a single number; give an array with one row for each sample")
+        shared = _native.Array(dtype, array.shape)
+        if array.size:
+            native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+            np.copyto(host_array(shared, shared.address, array.shape, native), array)
+        self.arrays.append(shared)
+        return f"memory:{len(self.arrays) - 1}"
+
+    def complete(self, spec: dict[str, Any]) -> None:
+        """Adds `data`, and whatever else it needs, to a spec that has the user's keys."""
+        raise NotImplementedError
+
+    def attach(self, stream: _native.Stream) -> None:
+        """Learns of the stream that will be read."""
+
+    def work(self) -> bool:
+        """Runs while no batch is ready, and says whether it did anything."""
+        return False
+
+    def explain(self, error: Exception) -> BaseException:
+        """What to raise for an error of the stream."""
+        return error
+
+    def close(self) -> None:
+        self.arrays = []
+
+
+class SourceSupply(Supply):
+    """Files and arrays."""
+
+    def __init__(self, data: Any) -> None:
+        super().__init__()
+        self._data = data
+
+    def complete(self, spec: dict[str, Any]) -> None:
+        data, self._data = self._data, None
+        spec["data"] = self._describe(data)
+
+    def _describe(self, data: Any) -> Any:
+        if isinstance(data, tuple):
+            data = dict(enumerate(data))
+        if not isinstance(data, Mapping) or "path" in data:
+            return self._source(data, "the array")
+        if "mix" not in data:
+            return {str(name): self._source(value, f"field {name!r}") for name, value in data.items()}
+        if not isinstance(data["mix"], list | tuple):
+            return data
+        return {**data, "mix": [self._mix_part(part) for part in data["mix"]]}
+
+    def _mix_part(self, part: Any) -> Any:
+        if not isinstance(part, Mapping) or "data" not in part:
+            return part
+        return {
+            **part,
+            "data": self._describe(part["data"]),
+            "subset": describe_subset(self, part.get("subset")),
+        }
+
+    def _source(self, value: Any, what: str) -> Any:
+        return value if _is_source(value) or isinstance(value, Mapping) else self.share(value, what)
+
+
+def describe_subset(supply: Supply, subset: Any) -> Any:
+    """A subset as the spec has it. An array lists indices, even if it has just two."""
+    if isinstance(subset, range):
+        if subset.step == 1:
+            return [subset.start, subset.stop]
+        subset = np.arange(subset.start, subset.stop, subset.step)
+    return supply.share(subset, "subset") if hasattr(subset, "__array__") else subset

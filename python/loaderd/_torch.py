@@ -1,0 +1,94 @@
+"""Batches as PyTorch tensors, ordered on the current stream."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ._dlpack import TYPES, Export
+from ._framework import CAPTURING, CPU, Framework, Shard
+from ._native import Memory
+from ._transform import Field
+
+
+def _public_stream_handle(ordinal: int) -> int:
+    return int(torch.cuda.current_stream(ordinal).cuda_stream)
+
+
+# The public way builds a Stream object, which takes microseconds. torch.compile's output uses the private one.
+_stream_handle: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream_handle)
+
+
+def _copier(field: Field, device: torch.device) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Makes a field's copy with one launch, whatever its options."""
+    if field.plain:
+        return torch.Tensor.clone
+    dtype = getattr(torch, field.cast)
+    if field.scale is None:
+        return lambda view: view.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    scale, shift = torch.tensor(field.scale, device=device), torch.tensor(field.shift, device=device)
+    return lambda view: torch.addcmul(shift, view, scale, out=view.new_empty(view.shape, dtype=dtype))
+
+
+class _TorchShard(Shard):
+    def __init__(self, ordinal: int, fields: Sequence[Field]) -> None:
+        super().__init__(ordinal, fields)
+        device = torch.device("cpu") if ordinal == CPU else torch.device("cuda", ordinal)
+        with torch.inference_mode(False):
+            self._copiers = [_copier(field, device) for field in fields]
+
+    def view(self, memory: Memory, address: int, rows: int, field: Field) -> Any:
+        # A view that was first needed during evaluation must serve training too.
+        with torch.inference_mode(False):
+            view = torch.from_dlpack(Export(memory, address, rows, field, self.ordinal).__dlpack__())
+            return view.permute(field.axes) if field.axes else view
+
+    def copy(self, views: Sequence[Any]) -> list[Any]:
+        return [copier(view) for copier, view in zip(self._copiers, views, strict=True)]
+
+    def lend(self, views: Sequence[Any]) -> list[Any]:
+        return [view.detach() for view in views]
+
+    def cu_stream(self) -> int:
+        return 0 if self.ordinal == CPU else _stream_handle(self.ordinal)
+
+    def follow(self, earlier: int) -> None:
+        other = (
+            torch.cuda.ExternalStream(earlier, self.ordinal)
+            if earlier
+            else torch.cuda.default_stream(self.ordinal)
+        )
+        torch.cuda.current_stream(self.ordinal).wait_stream(other)
+
+
+class Adapter(Framework):
+    name = "torch"
+    _on_gpu = False
+
+    def current_gpu(self) -> int:
+        self._start_cuda()
+        return int(torch.cuda.current_device())
+
+    def device_name(self, device: Any) -> str:
+        name = super().device_name(device)
+        if name.startswith(("cuda", "GPU-", "MIG-")):
+            self._start_cuda()
+        return name
+
+    def _start_cuda(self) -> None:
+        if not torch.cuda.is_available():
+            raise RuntimeError('PyTorch sees no GPU; check nvidia-smi and its build, or pass device="cpu"')
+        torch.cuda.init()
+        self._on_gpu = True
+
+    def has_dtype(self, name: str) -> bool:
+        return name in TYPES and hasattr(torch, name)
+
+    def shard(self, index: int, ordinal: int, fields: Sequence[Field]) -> Shard:
+        return _TorchShard(ordinal, fields)
+
+    def before_batch(self) -> None:
+        if self._on_gpu and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(CAPTURING)

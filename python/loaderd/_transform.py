@@ -1,0 +1,99 @@
+"""The field options that apply in the consumer's own copy: cast, normalize and layout."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._spec import dtype_name
+
+_OPTIONS = ("cast", "normalize", "layout")
+
+Transforms = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Field:
+    """How a field lies in the ring, and what its copy does: transpose, times `scale` plus `shift`, cast."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]  # Of one row.
+    cast: str
+    axes: tuple[int, ...] | None = None
+    scale: NDArray[Any] | None = None  # Its dtype is that of the arithmetic.
+    shift: NDArray[Any] | None = None
+
+    @property
+    def plain(self) -> bool:
+        return self.cast == self.dtype and self.axes is None and self.scale is None
+
+
+def split_fields(fields: Any) -> tuple[dict[str, Any], Transforms]:
+    """Separates the daemon's field options from ours."""
+    if fields is None:
+        return {}, {}
+    if not isinstance(fields, Mapping) or not all(isinstance(given, Mapping) for given in fields.values()):
+        raise TypeError('fields: give a dict of options for each field, as in {"label": {"dtype": "int64"}}')
+    theirs, ours = {}, {}
+    for name, options in fields.items():
+        theirs[str(name)] = {key: value for key, value in options.items() if key not in _OPTIONS}
+        if transform := {key: options[key] for key in _OPTIONS if options.get(key) is not None}:
+            ours[str(name)] = transform
+    return theirs, ours
+
+
+def _channel_values(name: str, normalize: Any) -> list[NDArray[Any]]:
+    """The mean and the deviation, of one length."""
+    try:
+        if isinstance(normalize, Mapping) and set(normalize) <= {"mean", "std"}:
+            given = normalize.get("mean", 0), normalize.get("std", 1)
+            mean, std = np.broadcast_arrays(*(np.atleast_1d(np.asarray(part, np.float64)) for part in given))
+            if mean.ndim == 1 and np.isfinite([mean, std]).all() and std.all():
+                return [mean, std]
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(
+        f'field {name!r}: normalize is {normalize!r}; give {{"mean": ..., "std": ...}}, each a number or '
+        "one for each channel, and no std of 0"
+    )
+
+
+def _channel_shape(name: str, count: int, shape: tuple[int, ...], chw: bool) -> tuple[int, ...]:
+    """The shape in which `count` values line up with the channels of the delivered rows."""
+    if count == 1 or shape[-1:] == (count,):
+        return (count, 1, 1) if chw else (count,)
+    if not chw and len(shape) == 3 and shape[0] == count:
+        return (count, 1, 1)
+    raise ValueError(
+        f"field {name!r}: normalize has {count} values, but rows have the shape {shape}; give one for each "
+        "channel"
+    )
+
+
+def plan_field(name: str, dtype: str, shape: tuple[int, ...], options: Mapping[str, Any]) -> Field:
+    layout = options.get("layout")
+    if layout not in (None, "chw"):
+        raise ValueError(f'field {name!r}: layout is {layout!r}; give "chw" or leave it out')
+    axes = None
+    if layout:
+        if len(shape) not in (2, 3):
+            raise ValueError(f"field {name!r}: layout needs rows of shape (H, W) or (H, W, C), not {shape}")
+        shape, axes = (*shape, 1)[:3], (0, 3, 1, 2)
+    if "normalize" not in options:
+        return Field(name, dtype, shape, dtype_name(options.get("cast", dtype)), axes)
+
+    cast = dtype_name(options.get("cast", "float32"))
+    if "float" not in cast or "complex" in dtype:
+        raise ValueError(
+            f"field {name!r}: cannot normalize {dtype} into {cast}; cast real numbers to a float"
+        )
+    mean, std = _channel_values(name, options["normalize"])
+    lined_up = _channel_shape(name, len(mean), shape, bool(layout))
+    work = np.float64 if cast == "float64" else np.float32
+    scale, shift = (values.astype(work).reshape(lined_up) for values in (1 / (255 * std), -mean / std))
+    return Field(name, dtype, shape, cast, axes, scale, shift)

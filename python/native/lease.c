@@ -1,0 +1,177 @@
+/* Lease: a batch that is held. Dropping it releases the batch. */
+#include "python/native/native.h"
+
+/* The most devices that a spec may name. */
+#define MAX_SHARDS 64
+
+struct lease {
+    PyObject base;
+    loaderd_batch *batch; /* NULL once released. */
+    uint32_t shard_count, field_count;
+    uint64_t key;
+    bool last;
+    /* Where work on the batch is queued, and the list that keeps those streams alive. */
+    struct CUstream_st *cu_streams[MAX_SHARDS];
+    PyObject *users;
+};
+
+/* What _batch.py reads at the start of a record. */
+struct record_header {
+    uint64_t epoch, step, valid_rows, global_valid_rows, rows;
+};
+
+static PyTypeObject *lease_type;
+
+/* Full batches with one key have the same addresses and shapes. A short batch has none. */
+static uint64_t batch_key(const loaderd_batch *batch, const loaderd_stream_info *info) {
+    for (uint32_t i = 0; i < info->shard_count; i++)
+        if (loaderd_batch_shard(batch, i)->rows != info->shard_rows)
+            return 0;
+    const loaderd_batch_info *place = loaderd_batch_describe(batch);
+    return ((uint64_t)place->ring << 32) + place->slot + 1;
+}
+
+PyObject *lease_create(loaderd_batch *batch, const loaderd_stream_info *info) {
+    assert(info->shard_count <= MAX_SHARDS);
+    struct lease *self = (struct lease *)PyType_GenericAlloc(lease_type, 0);
+    if (!self) {
+        loaderd_release(batch, NULL);
+        return NULL;
+    }
+    self->batch = batch;
+    self->shard_count = info->shard_count;
+    self->field_count = info->field_count;
+    self->key = batch_key(batch, info);
+    self->last = loaderd_batch_describe(batch)->last;
+    return (PyObject *)self;
+}
+
+static int lease_end(struct lease *self) {
+    loaderd_batch *batch = self->batch;
+    self->batch = NULL;
+    int rc = batch ? loaderd_release(batch, self->users ? self->cu_streams : NULL) : 0;
+    Py_CLEAR(self->users);
+    return rc;
+}
+
+static void lease_dealloc(PyObject *self) {
+    lease_end((struct lease *)self);
+    object_free(self);
+}
+
+static struct lease *lease_held(PyObject *self) {
+    if (((struct lease *)self)->batch)
+        return (struct lease *)self;
+    PyErr_SetString(PyExc_ValueError, "the batch has been released");
+    return NULL;
+}
+
+static PyObject *lease_use(PyObject *object, PyObject *handles) {
+    struct lease *self = (struct lease *)object;
+    /* An adapter that failed to start has no streams, and has queued nothing. */
+    if (PyList_Size(handles) == 0)
+        Py_RETURN_NONE;
+    for (uint32_t i = 0; i < self->shard_count; i++) {
+        PyObject *handle = PyErr_Occurred() ? NULL : PyList_GetItem(handles, i);
+        self->cu_streams[i] = handle ? PyLong_AsVoidPtr(handle) : NULL;
+    }
+    Py_CLEAR(self->users);
+    if (PyErr_Occurred())
+        return NULL;
+    self->users = Py_NewRef(handles);
+    Py_RETURN_NONE;
+}
+
+static PyObject *lease_release(PyObject *self, PyObject *handles) {
+    PyObject *none = handles == Py_None ? Py_NewRef(Py_None) : lease_use(self, handles);
+    int rc = none ? lease_end((struct lease *)self) : 0;
+    if (rc == 0)
+        return none;
+    Py_DECREF(none);
+    return raise_error(rc);
+}
+
+/* Lists one shard of each slice, in order, and returns their number. */
+static uint32_t slices_list(const struct lease *self, const loaderd_shard *slices[MAX_SHARDS]) {
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < self->shard_count; i++) {
+        const loaderd_shard *shard = loaderd_batch_shard(self->batch, i);
+        if (shard->slice == count)
+            slices[count++] = shard;
+    }
+    return count;
+}
+
+static PyObject *lease_record(PyObject *object, PyObject *Py_UNUSED(args)) {
+    const struct lease *self = lease_held(object);
+    if (!self)
+        return NULL;
+    const loaderd_batch_info *info = loaderd_batch_describe(self->batch);
+    struct record_header header = {info->epoch, info->step, info->valid_rows, info->global_valid_rows, 0};
+    const loaderd_shard *slices[MAX_SHARDS];
+    uint32_t count = slices_list(self, slices);
+    for (uint32_t i = 0; i < count; i++)
+        header.rows += slices[i]->rows;
+    size_t bytes = sizeof header + header.rows * (sizeof(int64_t) + 1);
+    PyObject *record = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)bytes);
+    if (!record)
+        return NULL;
+    char *next = mempcpy(PyBytes_AsString(record), &header, sizeof header);
+    for (uint32_t i = 0; i < count; i++)
+        next = mempcpy(next, slices[i]->indices, slices[i]->rows * sizeof(int64_t));
+    for (uint32_t i = 0; i < count; i++)
+        next = mempcpy(next, slices[i]->valid, slices[i]->rows);
+    return record;
+}
+
+static PyObject *shard_describe(const struct lease *self, uint32_t index) {
+    PyObject *addresses = PyTuple_New(self->field_count);
+    for (uint32_t i = 0; addresses && i < self->field_count; i++) {
+        PyObject *address = PyLong_FromVoidPtr(loaderd_batch_data(self->batch, index, i));
+        if (!address || PyTuple_SetItem(addresses, i, address) < 0)
+            Py_CLEAR(addresses);
+    }
+    const loaderd_shard *shard = loaderd_batch_shard(self->batch, index);
+    return addresses ? Py_BuildValue("iKN", shard->device, shard->rows, addresses) : NULL;
+}
+
+static PyObject *lease_shards(PyObject *object, PyObject *Py_UNUSED(args)) {
+    const struct lease *self = lease_held(object);
+    PyObject *shards = self ? PyTuple_New(self->shard_count) : NULL;
+    for (uint32_t i = 0; shards && i < self->shard_count; i++) {
+        PyObject *shard = shard_describe(self, i);
+        if (!shard || PyTuple_SetItem(shards, i, shard) < 0)
+            Py_CLEAR(shards);
+    }
+    return shards;
+}
+
+static PyObject *lease_memory(PyObject *object, PyObject *Py_UNUSED(args)) {
+    const struct lease *self = lease_held(object);
+    return self ? memory_create(self->batch) : NULL;
+}
+
+static PyObject *lease_key(PyObject *self, void *Py_UNUSED(closure)) {
+    return PyLong_FromUnsignedLongLong(((struct lease *)self)->key);
+}
+
+static PyObject *lease_last(PyObject *self, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(((struct lease *)self)->last);
+}
+
+int lease_init(PyObject *module) {
+    static PyMethodDef methods[] = {
+        {"use", lease_use, METH_O, NULL},
+        {"release", lease_release, METH_O, NULL},
+        {"record", lease_record, METH_NOARGS, NULL},
+        {"shards", lease_shards, METH_NOARGS, NULL},
+        {"memory", lease_memory, METH_NOARGS, NULL},
+        {0},
+    };
+    static PyGetSetDef attributes[] = {
+        {.name = "key", .get = lease_key}, {.name = "last", .get = lease_last}, {0}};
+    PyType_Slot slots[] = {
+        {Py_tp_dealloc, lease_dealloc}, {Py_tp_methods, methods}, {Py_tp_getset, attributes}, {0}};
+    PyType_Spec spec = {"loaderd._native.Lease", sizeof(struct lease), 0, NATIVE_TYPE_FLAGS, slots};
+    return type_add(module, &spec, &lease_type);
+}

@@ -1,0 +1,88 @@
+/* The extension module loaderd._native: its functions, and errors as exceptions. */
+#include "python/native/native.h"
+
+PyObject *text_object(const char *text) {
+    if (!text)
+        return Py_NewRef(Py_None);
+    return PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "backslashreplace");
+}
+
+static PyObject *exception_type(int code) {
+    switch (code) {
+    case EINVAL:
+    case ERANGE:
+    case E2BIG:
+    case EBADMSG:
+    case ENOTSUP:
+    case EOVERFLOW:
+        return PyExc_ValueError;
+    case ENOMEM:
+        return PyExc_MemoryError;
+    case ECHILD:
+    case ENOBUFS:
+    case ENODEV:
+        return PyExc_RuntimeError;
+    default:
+        return PyExc_OSError;
+    }
+}
+
+PyObject *raise_error(int rc) {
+    PyObject *type = exception_type(-rc);
+    PyObject *message = text_object(loaderd_error());
+    /* Given the number, OSError picks its own subclass. */
+    PyObject *args = type == PyExc_OSError ? Py_BuildValue("iN", -rc, message) : message;
+    if (args)
+        PyErr_SetObject(type, args);
+    Py_XDECREF(args);
+    return NULL;
+}
+
+int shape_read(PyObject *sizes, int64_t shape[NATIVE_MAX_DIMS]) {
+    Py_ssize_t ndim = PyTuple_Size(sizes);
+    if (ndim > NATIVE_MAX_DIMS)
+        PyErr_Format(PyExc_ValueError, "an array has %zd dimensions; reshape it to fewer", ndim);
+    for (Py_ssize_t i = 0; i < ndim && !PyErr_Occurred(); i++)
+        shape[i] = PyLong_AsLongLong(PyTuple_GetItem(sizes, i));
+    return PyErr_Occurred() ? -1 : (int)ndim;
+}
+
+int type_add(PyObject *module, PyType_Spec *spec, PyTypeObject **type) {
+    *type = (PyTypeObject *)PyType_FromSpec(spec);
+    return *type ? PyModule_AddType(module, *type) : -1;
+}
+
+void object_free(PyObject *object) {
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    PyObject_Free(object);
+    Py_DECREF(type);
+}
+
+static PyObject *module_version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return text_object(loaderd_version());
+}
+
+static PyMethodDef functions[] = {
+    {"open", stream_open, METH_VARARGS, NULL},
+    {"version", module_version, METH_NOARGS, NULL},
+    {0},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "loaderd._native", .m_size = -1,
+                                 .m_methods = functions};
+
+static int (*const initializers[])(PyObject *module) = {
+    array_init,
+    stream_init,
+    lease_init,
+    memory_init,
+};
+
+PyMODINIT_FUNC PyInit__native(void);
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&definition);
+    for (size_t i = 0; module && i < sizeof initializers / sizeof initializers[0]; i++)
+        if (initializers[i](module) < 0)
+            Py_CLEAR(module);
+    return module;
+}

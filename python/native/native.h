@@ -1,0 +1,44 @@
+/* What the files of the extension module share. Every function here needs the GIL. */
+#pragma once
+
+#define Py_LIMITED_API 0x030A0000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdbool.h>
+
+#include "client/loaderd.h"
+
+/* For types whose objects only the module makes. */
+#define NATIVE_TYPE_FLAGS (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION)
+
+/* Raises the exception that fits a failed call of the library, with its message. Returns NULL. */
+PyObject *raise_error(int rc);
+
+/* The library's text, which may hold file names in any encoding. NULL gives None. */
+PyObject *text_object(const char *text);
+
+/* NumPy's own limit. */
+#define NATIVE_MAX_DIMS 64
+
+/* Reads a tuple of sizes. Returns their number, or -1 with an exception. */
+int shape_read(PyObject *sizes, int64_t shape[NATIVE_MAX_DIMS]);
+
+/* Makes the type, adds it to the module and keeps it in `type` for good. */
+int type_add(PyObject *module, PyType_Spec *spec, PyTypeObject **type);
+/* The last step of a type's dealloc. */
+void object_free(PyObject *object);
+
+int array_init(PyObject *module);
+int stream_init(PyObject *module);
+int lease_init(PyObject *module);
+int memory_init(PyObject *module);
+
+/* These two raise and give NULL for another type of object, and the second for a closed stream. */
+loaderd_array *array_handle(PyObject *array);
+loaderd_stream *stream_handle(PyObject *stream);
+
+PyObject *stream_open(PyObject *module, PyObject *args);
+
+/* Takes over the batch, even if it fails. */
+PyObject *lease_create(loaderd_batch *batch, const loaderd_stream_info *info);
+PyObject *memory_create(const loaderd_batch *batch);

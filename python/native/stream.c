@@ -1,0 +1,215 @@
+/* Stream: an open stream. The GIL guards its fields, and is dropped only around calls that wait. */
+#include "python/native/native.h"
+
+struct stream {
+    PyObject base;
+    loaderd_stream *handle;
+    unsigned waiter_count; /* Threads inside the library without the GIL. The last one completes a close. */
+    bool closed;
+};
+
+static PyTypeObject *stream_type;
+
+loaderd_stream *stream_handle(PyObject *stream) {
+    if (!Py_IS_TYPE(stream, stream_type))
+        PyErr_SetString(PyExc_TypeError, "expected a Stream");
+    else if (((struct stream *)stream)->closed)
+        PyErr_SetString(PyExc_ValueError, "the stream is closed; open a new one");
+    else
+        return ((struct stream *)stream)->handle;
+    return NULL;
+}
+
+static void close_if_due(struct stream *self) {
+    if (!self->closed || self->waiter_count)
+        return;
+    loaderd_stream *handle = self->handle;
+    self->handle = NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    loaderd_close(handle);
+    PyEval_RestoreThread(thread);
+}
+
+static PyThreadState *wait_begin(struct stream *self) {
+    self->waiter_count++;
+    return PyEval_SaveThread();
+}
+
+/* Follow it with close_if_due, once done with the handle. */
+static void wait_end(struct stream *self, PyThreadState *thread) {
+    PyEval_RestoreThread(thread);
+    self->waiter_count--;
+}
+
+static int open_progress(void *callback, const char *what, uint64_t done, uint64_t total) {
+    PyGILState_STATE gil = PyGILState_Ensure();
+    PyObject *result = NULL;
+    if (!PyErr_Occurred() && PyErr_CheckSignals() == 0)
+        result = PyObject_CallFunction(callback, "NKK", text_object(what), done, total);
+    bool cancelled = !result;
+    Py_XDECREF(result);
+    PyGILState_Release(gil);
+    return cancelled;
+}
+
+static loaderd_array **array_handles(PyObject *arrays) {
+    Py_ssize_t count = PyTuple_Size(arrays);
+    loaderd_array **handles = PyMem_Calloc((size_t)count + 1, sizeof(loaderd_array *));
+    if (!handles)
+        PyErr_NoMemory();
+    for (Py_ssize_t i = 0; handles && i < count; i++) {
+        handles[i] = array_handle(PyTuple_GetItem(arrays, i));
+        if (!handles[i]) {
+            PyMem_Free(handles);
+            return NULL;
+        }
+    }
+    return handles;
+}
+
+PyObject *stream_open(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *spec;
+    PyObject *arrays, *callback;
+    loaderd_options options = {.size = sizeof options, .progress = open_progress};
+    if (!PyArg_ParseTuple(args, "syO!O", &spec, &options.directory, &PyTuple_Type, &arrays, &callback))
+        return NULL;
+    loaderd_array **handles = array_handles(arrays);
+    struct stream *self = handles ? (struct stream *)PyType_GenericAlloc(stream_type, 0) : NULL;
+    if (self) {
+        options.user = callback;
+        options.arrays = handles;
+        options.array_count = (size_t)PyTuple_Size(arrays);
+        PyThreadState *thread = PyEval_SaveThread();
+        int rc = loaderd_open(spec, &options, &self->handle);
+        PyEval_RestoreThread(thread);
+        if (rc < 0 && !PyErr_Occurred())
+            raise_error(rc);
+        if (PyErr_Occurred())
+            Py_CLEAR(self);
+    }
+    PyMem_Free(handles);
+    return (PyObject *)self;
+}
+
+static PyObject *stream_close(PyObject *self, PyObject *Py_UNUSED(args)) {
+    ((struct stream *)self)->closed = true;
+    close_if_due((struct stream *)self);
+    Py_RETURN_NONE;
+}
+
+static void stream_dealloc(PyObject *self) {
+    loaderd_close(((struct stream *)self)->handle);
+    object_free(self);
+}
+
+static PyObject *field_describe(const loaderd_field *field) {
+    PyObject *shape = PyTuple_New(field->ndim);
+    for (uint32_t i = 0; shape && i < field->ndim; i++) {
+        PyObject *size = PyLong_FromLongLong(field->shape[i]);
+        if (!size || PyTuple_SetItem(shape, i, size) < 0)
+            Py_CLEAR(shape);
+    }
+    return shape ? Py_BuildValue("NsN", text_object(field->name), field->dtype, shape) : NULL;
+}
+
+static PyObject *stream_describe(PyObject *self, PyObject *Py_UNUSED(args)) {
+    loaderd_stream *handle = stream_handle(self);
+    if (!handle)
+        return NULL;
+    const loaderd_stream_info *info = loaderd_stream_describe(handle);
+    PyObject *fields = PyTuple_New(info->field_count);
+    for (uint32_t i = 0; fields && i < info->field_count; i++) {
+        PyObject *field = field_describe(loaderd_stream_field(handle, i));
+        if (!field || PyTuple_SetItem(fields, i, field) < 0)
+            Py_CLEAR(fields);
+    }
+    if (!fields)
+        return NULL;
+    return Py_BuildValue("{sK sK sI sN sN sN}", "samples", info->samples, "epoch_steps", info->epoch_steps,
+                         "world", info->world, "fields", fields, "warning", text_object(info->warning),
+                         "classes", text_object(info->classes));
+}
+
+static PyObject *acquire_result(loaderd_stream *handle, int rc, loaderd_batch *batch, bool waited) {
+    if (rc == 0)
+        return lease_create(batch, loaderd_stream_describe(handle));
+    if (rc == -ENODATA)
+        Py_RETURN_FALSE;
+    /* Before it waits, the caller may yet give a slot back. */
+    if (rc == -ETIMEDOUT || (rc == -ENOBUFS && !waited))
+        Py_RETURN_NONE;
+    return raise_error(rc);
+}
+
+static PyObject *stream_acquire(PyObject *object, PyObject *timeout) {
+    struct stream *self = (struct stream *)object;
+    long timeout_ms = PyLong_AsLong(timeout);
+    loaderd_stream *handle = PyErr_Occurred() ? NULL : stream_handle(object);
+    if (!handle)
+        return NULL;
+    loaderd_batch *batch;
+    PyThreadState *thread = timeout_ms ? wait_begin(self) : NULL;
+    int rc = loaderd_acquire(handle, (int)timeout_ms, &batch);
+    if (thread)
+        wait_end(self, thread);
+    PyObject *result = acquire_result(handle, rc, batch, timeout_ms != 0);
+    close_if_due(self);
+    return result;
+}
+
+static PyObject *stream_gather(PyObject *object, PyObject *args) {
+    struct stream *self = (struct stream *)object;
+    PyObject *address;
+    Py_ssize_t count, id_bytes;
+    if (!PyArg_ParseTuple(args, "Onn", &address, &count, &id_bytes))
+        return NULL;
+    const void *ids = PyLong_AsVoidPtr(address);
+    loaderd_stream *handle = PyErr_Occurred() ? NULL : stream_handle(object);
+    if (!handle)
+        return NULL;
+    PyThreadState *thread = wait_begin(self);
+    int rc = loaderd_gather(handle, ids, (size_t)count, (size_t)id_bytes);
+    wait_end(self, thread);
+    PyObject *result = rc < 0 ? raise_error(rc) : Py_NewRef(Py_None);
+    close_if_due(self);
+    return result;
+}
+
+static PyObject *stream_state(PyObject *self, PyObject *Py_UNUSED(args)) {
+    loaderd_stream *handle = stream_handle(self);
+    if (!handle)
+        return NULL;
+    char json[LOADERD_STATE_BYTES];
+    int rc = loaderd_state(handle, json, sizeof json);
+    return rc < 0 ? raise_error(rc) : text_object(json);
+}
+
+static PyObject *stream_tell(PyObject *self, PyObject *Py_UNUSED(args)) {
+    loaderd_stream *handle = stream_handle(self);
+    if (!handle)
+        return NULL;
+    uint64_t epoch, position;
+    loaderd_tell(handle, &epoch, &position);
+    return Py_BuildValue("KK", epoch, position);
+}
+
+static PyObject *stream_seek(PyObject *self, PyObject *args) {
+    unsigned long long epoch, position;
+    loaderd_stream *handle = PyArg_ParseTuple(args, "KK", &epoch, &position) ? stream_handle(self) : NULL;
+    if (!handle)
+        return NULL;
+    int rc = loaderd_seek(handle, epoch, position);
+    return rc < 0 ? raise_error(rc) : Py_NewRef(Py_None);
+}
+
+int stream_init(PyObject *module) {
+    static PyMethodDef methods[] = {
+        {"describe", stream_describe, METH_NOARGS, NULL}, {"acquire", stream_acquire, METH_O, NULL},
+        {"gather", stream_gather, METH_VARARGS, NULL},    {"state", stream_state, METH_NOARGS, NULL},
+        {"tell", stream_tell, METH_NOARGS, NULL},         {"seek", stream_seek, METH_VARARGS, NULL},
+        {"close", stream_close, METH_NOARGS, NULL},       {0},
+    };
+    PyType_Slot slots[] = {{Py_tp_dealloc, stream_dealloc}, {Py_tp_methods, methods}, {0}};
+    PyType_Spec spec = {"loaderd._native.Stream", sizeof(struct stream), 0, NATIVE_TYPE_FLAGS, slots};
+    return type_add(module, &spec, &stream_type);
+}
