@@ -7,56 +7,56 @@
 
 #define DOWN_BLOCK_BYTES 256
 
-/* In pixels from the axis's start. */
+/* Weighs the picture's pixels for one output. */
 struct triangle {
     double center, radius;
     struct range reach;
 };
 
-static struct triangle triangle_at(const struct axis *axis, uint32_t output) {
-    double step = (double)axis->length / axis->scaled;
-    struct triangle triangle = {.center = (axis->skip + output + 0.5) * step, .radius = step > 1 ? step : 1};
-    double first = triangle.center - triangle.radius + 0.5, end = triangle.center + triangle.radius + 0.5;
-    triangle.reach =
-        (struct range){first > 0 ? (uint32_t)first : 0, end < axis->length ? (uint32_t)end : axis->length};
-    return triangle;
+static inline struct triangle triangle_at(const struct axis *axis, double step, uint32_t output) {
+    double center = (axis->skip + output + 0.5) * step, radius = step > 1 ? step : 1;
+    double first = center - radius + 0.5, end = center + radius + 0.5;
+    return (struct triangle){axis->start + center,
+                             radius,
+                             {axis->start + (first > 0 ? (uint32_t)first : 0),
+                              axis->start + (end < axis->length ? (uint32_t)end : axis->length)}};
 }
 
 static double triangle_height(const struct triangle *triangle, uint32_t pixel) {
     return triangle->radius - __builtin_fabs(pixel + 0.5 - triangle->center);
 }
 
-static struct range triangle_inputs(const struct axis *axis, uint32_t output) {
-    struct range reach = triangle_at(axis, output).reach;
-    return (struct range){axis->start + reach.first, axis->start + reach.end};
+static double axis_step(const struct axis *axis) {
+    return (double)axis->length / axis->scaled;
 }
 
 struct range filter_reach(const struct axis *axis) {
-    return (struct range){triangle_inputs(axis, 0).first, triangle_inputs(axis, axis->count - 1).end};
+    return (struct range){triangle_at(axis, axis_step(axis), 0).reach.first,
+                          triangle_at(axis, axis_step(axis), axis->count - 1).reach.end};
 }
 
 /* A reduced pixel gets the weights of the whole ones that it stands for, so a crop's edges need not fall
  * between reduced pixels. Rounding the running sum keeps the total exact however small each weight is. */
-static void weights_fill(int16_t *weights, const struct axis *axis, uint32_t output, uint32_t shift) {
-    struct triangle triangle = triangle_at(axis, output);
+static void weights_fill(int16_t *weights, const struct triangle *triangle, uint32_t shift) {
+    struct range reach = triangle->reach;
     double total = 0, sum = 0;
-    for (uint32_t pixel = triangle.reach.first; pixel < triangle.reach.end; pixel++)
-        total += triangle_height(&triangle, pixel);
+    for (uint32_t pixel = reach.first; pixel < reach.end; pixel++)
+        total += triangle_height(triangle, pixel);
     double unit = (1 << WEIGHT_BITS) / total;
-    uint32_t first = (axis->start + triangle.reach.first) >> shift;
     int given = 0;
-    for (uint32_t pixel = triangle.reach.first; pixel < triangle.reach.end; pixel++) {
-        sum += triangle_height(&triangle, pixel);
+    for (uint32_t pixel = reach.first; pixel < reach.end; pixel++) {
+        sum += triangle_height(triangle, pixel);
         int due = (int)(sum * unit + 0.5); /* NOLINT(bugprone-incorrect-roundings): never negative. */
-        weights[((axis->start + pixel) >> shift) - first] += due - given;
+        weights[(pixel >> shift) - (reach.first >> shift)] += due - given;
         given = due;
     }
 }
 
 bool filter_build(struct filter *filter, const struct axis *axis, uint32_t shift, struct buffer *memory) {
+    double step = axis_step(axis);
     uint64_t most_taps = 1, outputs = round_up(axis->count, FILTER_GROUP);
     for (uint32_t i = 0; i < axis->count; i++)
-        most_taps = max_u64(most_taps, range_length(range_reduce(triangle_inputs(axis, i), shift)));
+        most_taps = max_u64(most_taps, range_length(range_reduce(triangle_at(axis, step, i).reach, shift)));
     *filter = (struct filter){.count = axis->count,
                               .stride = (uint32_t)round_up(most_taps, FILTER_GROUP),
                               .inputs = range_reduce(filter_reach(axis), shift)};
@@ -67,10 +67,11 @@ bool filter_build(struct filter *filter, const struct axis *axis, uint32_t shift
     filter->weights = (int16_t *)(filter->taps + outputs);
     for (uint32_t i = 0; i < axis->count; i++) {
         size_t place = axis->reversed ? axis->count - 1 - i : i;
-        struct range taps = range_reduce(triangle_inputs(axis, i), shift);
+        struct triangle triangle = triangle_at(axis, step, i);
+        struct range taps = range_reduce(triangle.reach, shift);
         filter->taps[place] =
             (struct range){taps.first - filter->inputs.first, taps.end - filter->inputs.first};
-        weights_fill(filter->weights + place * filter->stride, axis, i, shift);
+        weights_fill(filter->weights + place * filter->stride, &triangle, shift);
     }
     return true;
 }

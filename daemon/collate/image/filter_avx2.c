@@ -22,11 +22,12 @@ AVX2_INLINE __m256i sums_to_bytes(__m256i a, __m256i b, __m256i c, __m256i d) {
         _mm256_packs_epi32(_mm256_srai_epi32(c, WEIGHT_BITS), _mm256_srai_epi32(d, WEIGHT_BITS)));
 }
 
-AVX2 static void avx2_down(const uint8_t *from, size_t stride_bytes, const int16_t *weights, uint32_t taps,
-                           size_t bytes, uint8_t *to) {
+AVX2_INLINE void rows_blend(const uint8_t *from, size_t stride_bytes, const int16_t *weights, uint32_t taps,
+                            size_t bytes, uint8_t *restrict to) {
     const __m256i zero = _mm256_setzero_si256();
     for (size_t done = 0; done < bytes; done += sizeof(__m256i)) {
         __m256i a = _mm256_set1_epi32(WEIGHT_HALF), b = a, c = a, d = a;
+#pragma GCC unroll 2
         for (size_t tap = 0; tap < taps; tap += 2) {
             const uint8_t *row = from + tap * stride_bytes + done;
             __m256i upper = _mm256_loadu_si256((const __m256i *)row);
@@ -39,6 +40,19 @@ AVX2 static void avx2_down(const uint8_t *from, size_t stride_bytes, const int16
         }
         _mm256_storeu_si256((__m256i *)(to + done), sums_to_bytes(a, b, c, d));
     }
+}
+
+/* With the usual counts as constants, the weights stay in registers. */
+AVX2 static void avx2_down(const uint8_t *from, size_t stride_bytes, const int16_t *weights, uint32_t taps,
+                           size_t bytes, uint8_t *to) {
+    if (taps == 2)
+        rows_blend(from, stride_bytes, weights, 2, bytes, to);
+    else if (taps == 3)
+        rows_blend(from, stride_bytes, weights, 3, bytes, to);
+    else if (taps == 4)
+        rows_blend(from, stride_bytes, weights, 4, bytes, to);
+    else
+        rows_blend(from, stride_bytes, weights, taps, bytes, to);
 }
 
 /* One output's red, green and blue sums, with a row in each half. */

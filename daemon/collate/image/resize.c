@@ -1,6 +1,8 @@
 /* Resizes down and then across, two rows at a time, so that nothing between the passes leaves the cache. */
 #include "daemon/collate/image/resize.h"
 
+#define CACHE_LINE_BYTES 64
+
 bool resize_run(const struct filter_kernels *kernels, struct resize_memory *memory, const struct pixels *from,
                 const struct view *view, uint8_t *to, size_t stride_bytes) {
     struct filter x, y;
@@ -18,6 +20,9 @@ bool resize_run(const struct filter_kernels *kernels, struct resize_memory *memo
         uint8_t *places[2];
         for (size_t half = 0; half < 2; half++) {
             size_t i = min_u64(row + half, y.count - 1); /* An odd last row is made twice. */
+            /* A slot is never in the cache; this fetches the row's place while its pixels are blended. */
+            for (size_t at = 0; at < x.count * channels; at += CACHE_LINE_BYTES)
+                __builtin_prefetch(to + i * stride_bytes + at, 1);
             uint8_t *room = memory->rows.data + half * room_bytes;
             kernels->down(corner + y.taps[i].first * from->stride_bytes, from->stride_bytes,
                           y.weights + i * y.stride, range_length(y.taps[i]), row_bytes, room);
