@@ -94,12 +94,15 @@ static int gpu_examine(struct gpu *gpu, struct error *err) {
     return 0;
 }
 
-static void gpu_locate(struct gpu *gpu) {
-    char bus_id[32] = "";
-    gpu_check(gpu, gpu->driver->cuDeviceGetPCIBusId(bus_id, sizeof(bus_id), gpu->cu_device), "find its slot");
+static int gpu_locate(struct gpu *gpu, struct error *err) {
+    char bus_id[32];
+    CUresult result = gpu->driver->cuDeviceGetPCIBusId(bus_id, sizeof(bus_id), gpu->cu_device);
+    if (result != CUDA_SUCCESS)
+        return gpu_error(gpu, result, "read its properties", err);
     cpu_set_t allowed = topology_allowed();
     gpu->place = topology_place("", bus_id, &allowed);
     gpu->device.place = &gpu->place;
+    return 0;
 }
 
 int gpu_open(struct gpu *gpu, struct error *err) {
@@ -109,9 +112,10 @@ int gpu_open(struct gpu *gpu, struct error *err) {
     rc = gpu_find(gpu, err);
     if (rc == 0)
         rc = gpu_examine(gpu, err);
+    if (rc == 0)
+        rc = gpu_locate(gpu, err);
     if (rc < 0)
         return rc;
-    gpu_locate(gpu);
     CUcontext context;
     CUresult result = gpu->driver->cuDevicePrimaryCtxRetain(&context, gpu->cu_device);
     if (result != CUDA_SUCCESS)

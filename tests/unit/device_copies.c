@@ -148,7 +148,7 @@ Test(device_copies, refused_copy_fails_only_its_transfer) {
     rig_destroy(true);
 }
 
-Test(device_copies, failed_event_waits_for_the_copy) {
+Test(device_copies, a_failed_event_costs_only_a_wait_for_the_stream) {
     const char *const calls[] = {"cuEventRecord", "cuEventSynchronize"};
     const struct sim_hooks *sim = simulator();
     rig_create(true);
@@ -160,7 +160,7 @@ Test(device_copies, failed_event_waits_for_the_copy) {
         AWAIT(sim->calls("cuStreamSynchronize") > i);
         cr_expect_eq(sem_trywait(&job.done), -1);
         sim->pause(false);
-        cr_expect_eq(job_await(&job), -EIO);
+        cr_expect_eq(job_await(&job), 0);
     }
     rig_destroy(true);
 }

@@ -1,12 +1,14 @@
-/* Limits read from described cgroup trees. */
+/* Limits and placement, read from described /proc and /sys trees. */
 #include <criterion/criterion.h>
 #include <ftw.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
 #include "daemon/machine.h"
+#include "daemon/topology.h"
 
 static char root[] = "/tmp/loaderd-machine-XXXXXX";
 
@@ -66,4 +68,62 @@ Test(machine, max_and_missing_files_are_no_limit) {
     put("sys/fs/cgroup/cpu.max", "max 100000\n");
     cr_assert_eq(cgroup_memory_bytes(root), UINT64_MAX);
     cr_assert_eq(cgroup_cpu_count(root), UINT64_MAX);
+}
+
+static cpu_set_t cpus_of(unsigned mask) {
+    cpu_set_t cpus;
+    CPU_ZERO(&cpus);
+    for (unsigned cpu = 0; cpu < 32; cpu++)
+        if (mask >> cpu & 1)
+            CPU_SET(cpu, &cpus);
+    return cpus;
+}
+
+Test(machine, a_gpu_is_placed_on_the_allowed_processors_of_its_node) {
+    put("sys/devices/system/node/node0/cpulist", "0-3,8-11\n");
+    put("sys/devices/system/node/node1/cpulist", "4-7,12,13-15\n");
+    put("sys/devices/system/node/node2/cpulist", "\n");
+    put("sys/bus/pci/devices/0000:1b:00.0/numa_node", "0\n");
+    put("sys/bus/pci/devices/0000:9d:00.0/numa_node", "1\n");
+    put("sys/bus/pci/devices/0000:a0:00.0/numa_node", "2\n");
+    put("sys/bus/pci/devices/0000:c0:00.0/numa_node", "-1\n");
+    static const struct {
+        const char *bus_id;
+        unsigned allowed;
+        int node;
+        unsigned cpus;
+    } cases[] = {
+        {"0000:1B:00.0", 0xffff, 0, 0x0f0f},        {"0000:9D:00.0", 0xffff, 1, 0xf0f0},
+        {"0000:9D:00.0", 0x003f, 1, 0x0030},        /* A job that has some of each node. */
+        {"0000:9D:00.0", 0x000f, NODE_ANY, 0x000f}, /* It has none of the GPU's node, */
+        {"0000:1B:00.0", 0x000f, NODE_ANY, 0x000f}, /* or nothing else. */
+        {"0000:A0:00.0", 0xffff, NODE_ANY, 0xffff}, /* A node of memory alone. */
+        {"0000:C0:00.0", 0xffff, NODE_ANY, 0xffff}, /* A virtual machine that does not tell. */
+        {"0000:EE:00.0", 0xffff, NODE_ANY, 0xffff},
+    };
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        cpu_set_t allowed = cpus_of(cases[i].allowed);
+        cpu_set_t expected = cpus_of(cases[i].cpus);
+        struct place place = topology_place(root, cases[i].bus_id, &allowed);
+        cr_expect_eq(place.node, cases[i].node, "case %zu", i);
+        cr_expect(CPU_EQUAL(&place.cpus, &expected), "case %zu", i);
+    }
+}
+
+static void *place_visit(void *unused) {
+    cpu_set_t allowed = topology_allowed();
+    cpu_set_t now;
+    struct place place = {.node = 0};
+    CPU_SET(sched_getcpu(), &place.cpus);
+    topology_enter(&place);
+    cr_expect(sched_getaffinity(0, sizeof now, &now) == 0 && CPU_EQUAL(&now, &place.cpus));
+    topology_enter(NULL);
+    cr_expect(sched_getaffinity(0, sizeof now, &now) == 0 && CPU_EQUAL(&now, &allowed));
+    return unused;
+}
+
+Test(machine, a_thread_enters_a_place_and_leaves_it) {
+    pthread_t thread;
+    cr_assert_eq(pthread_create(&thread, NULL, place_visit, NULL), 0);
+    pthread_join(thread, NULL);
 }
