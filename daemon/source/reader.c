@@ -9,6 +9,7 @@
 #include "daemon/source/engine.h"
 #include "daemon/source/guard.h"
 #include "daemon/source/residency.h"
+#include "daemon/trace.h"
 
 #define MAX_SPANS 512U
 #define TOUCHED_BITS 13
@@ -149,7 +150,9 @@ static int reader_settle(struct reader *reader, int rc, struct error *err) {
         rc = reader_flush(reader, err);
     if (!reader->stint.asked)
         return rc;
+    trace_begin("read");
     rc = engine_drain(reader->engine, rc, err);
+    trace_end();
     return rc;
 }
 
