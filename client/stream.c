@@ -9,8 +9,13 @@
 #include "client/last_error.h"
 #include "common/util.h"
 
+/* After a reconnect the new ring could offer more than the caller was told that it may ever hold. */
+static bool queue_is_open(const loaderd_stream *stream) {
+    return stream->queue_count && stream->held_count < stream->info.slot_count;
+}
+
 static bool stream_has_news(const loaderd_stream *stream) {
-    return stream->epoch_ended || stream->queue_count || stream->failure.code;
+    return stream->epoch_ended || queue_is_open(stream) || (stream->failure.code && !stream->queue_count);
 }
 
 bool stream_would_block(const loaderd_stream *stream) {
@@ -138,9 +143,9 @@ static int queue_take(loaderd_stream *stream, loaderd_batch **out) {
 static int stream_take(loaderd_stream *stream, loaderd_batch **out) {
     if (stream->epoch_ended)
         return epoch_over(stream);
-    if (stream->queue_count)
+    if (queue_is_open(stream))
         return queue_take(stream, out);
-    if (stream->failure.code) {
+    if (stream->failure.code && !stream->queue_count) {
         stream->failure_avoidable = false;
         return last_error_keep(&stream->failure);
     }

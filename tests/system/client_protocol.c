@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -16,6 +17,8 @@ enum {
     MEMORY_BYTES = RING_OFFSET_BYTES + SLOTS * PROTO_ALIGN_BYTES,
 };
 
+#define SOCKET "scripted.sock"
+
 struct script {
     struct proto_memory memory;
     struct proto_field field;
@@ -23,7 +26,9 @@ struct script {
     struct proto_opened opened;
     int seals;
     off_t file_bytes;
-    bool stalls; /* Reports progress instead of answering. */
+    bool stalls;     /* Reports progress instead of answering. */
+    unsigned deaths; /* Hangs up on so many opens first. */
+    struct proto_open asked;
 
     int listener, fd;
     uint8_t *mapping;
@@ -45,19 +50,28 @@ static void script_expect(const struct script *script, enum proto_type type, str
     do {
         REQUIRE_EQ(poll(&(struct pollfd){.fd = script->fd, .events = POLLIN}, 1, DEADLINE_MS), 1);
         REQUIRE_OK(wire_receive(script->fd, message));
-    } while (message->header.type == PROTO_TEXT);
+    } while (message->header.type == PROTO_TEXT ||
+             (message->header.type == PROTO_PING && type != PROTO_PING));
     REQUIRE_EQ(message->header.type, type);
 }
 
 #define SAY(script, type, body) REQUIRE_OK(wire_send((script)->fd, type, &(body), sizeof(body), -1))
 
-static void *script_serve_open(void *argument) {
-    struct script *script = argument;
+static void script_accept(struct script *script) {
     struct wire_message message;
     script->fd = accept(script->listener, NULL, NULL);
     script_expect(script, PROTO_HELLO, &message);
     SAY(script, PROTO_HELLO, message.hello);
     script_expect(script, PROTO_OPEN, &message);
+    script->asked = message.open;
+}
+
+static void *script_serve_open(void *argument) {
+    struct script *script = argument;
+    for (script_accept(script); script->deaths; script->deaths--) {
+        close(script->fd);
+        script_accept(script);
+    }
     if (script->stalls) {
         struct proto_progress progress = {.done = 3, .total = 5, .what = "indexing"};
         SAY(script, PROTO_PROGRESS, progress);
@@ -82,22 +96,38 @@ static int cancel_once_reported(void *user, const char *what, uint64_t done, uin
     return strcmp(what, "indexing") == 0 && done == 3 && total == 5;
 }
 
-static int script_open(struct script *script) {
-    loaderd_options options = {
-        .size = sizeof options, .socket = "scripted.sock", .progress = cancel_once_reported};
+static void script_listen(struct script *script) {
     struct sockaddr_un address;
     socklen_t address_bytes;
-    REQUIRE_OK(wire_address(options.socket, &address, &address_bytes, &(struct error){0}));
+    REQUIRE_OK(wire_address(SOCKET, &address, &address_bytes, &(struct error){0}));
     script->listener = socket(AF_UNIX, SOCK_SEQPACKET, 0);
     REQUIRE_OK(bind(script->listener, (struct sockaddr *)&address, address_bytes));
     REQUIRE_OK(listen(script->listener, 1));
+}
+
+static void script_stop_listening(struct script *script) {
+    close(script->listener);
+    REQUIRE_OK(unlink(SOCKET));
+}
+
+static int script_open(struct script *script) {
+    loaderd_options options = {.size = sizeof options, .socket = SOCKET, .progress = cancel_once_reported};
+    script_listen(script);
     pthread_t thread;
     REQUIRE_OK(pthread_create(&thread, NULL, script_serve_open, script));
     int rc = loaderd_open("{}", &options, &script->stream);
     REQUIRE_OK(pthread_join(thread, NULL));
-    close(script->listener);
-    REQUIRE_OK(unlink(options.socket));
+    script_stop_listening(script);
     return rc;
+}
+
+/* Hangs up, and serves the reconnect as the script now says. */
+static void script_restart(struct script *script) {
+    script_listen(script);
+    close(script->fd);
+    munmap(script->mapping, MEMORY_BYTES);
+    script_serve_open(script);
+    script_stop_listening(script);
 }
 
 static void script_end(struct script *script) {
@@ -242,5 +272,69 @@ SCENARIO(client_protocol, the_progress_callback_hears_the_daemon_and_can_cancel)
     struct script script = script_make();
     script.stalls = true;
     REQUIRE_EQ(script_open(&script), -ECANCELED);
+    script_end(&script);
+}
+
+SCENARIO(client_protocol, deaths_during_an_open_or_a_reconnect_are_retried_and_the_depth_starts_afresh) {
+    struct script script = script_make();
+    script.deaths = 2;
+    REQUIRE_OK(script_open(&script));
+    REQUIRE_EQ(script.asked.flags, 0);
+    struct proto_depth depth = {.slots = 1};
+    SAY(&script, PROTO_DEPTH, depth);
+    script_fill(&script, 0, 0, 0);
+    script_ready(&script, 0, 0);
+    loaderd_batch *held = batch_acquire(script.stream);
+    REQUIRE_EQ(acquire_result(&script), -ENOBUFS);
+
+    script.deaths = 5;
+    script_restart(&script);
+    REQUIRE(script.asked.flags == PROTO_OPEN_RESUME && script.asked.epoch == 0 &&
+            script.asked.position == ROWS);
+    script_fill(&script, 0, 0, ROWS);
+    script_ready(&script, 0, 0);
+    loaderd_batch *batch;
+    AWAIT(loaderd_acquire(script.stream, 0, &batch) == 0);
+    release_at(batch, 0, ROWS);
+    release_at(held, 0, 0);
+    script_end(&script);
+}
+
+SCENARIO(client_protocol, daemons_that_die_while_the_consumer_needs_nothing_do_not_count) {
+    struct script script = script_make();
+    REQUIRE_OK(script_open(&script));
+    for (int restarts = 0; restarts < 5; restarts++)
+        script_restart(&script);
+    script_fill(&script, 0, 0, 0);
+    script_ready(&script, 0, 0);
+    release_at(batch_acquire(script.stream), 0, 0);
+    script_end(&script);
+}
+
+SCENARIO(client_protocol, another_layout_after_a_reconnect_is_refused) {
+    struct script script = script_make();
+    REQUIRE_OK(script_open(&script));
+    strcpy(script.field.dtype, "float32");
+    script_restart(&script);
+    REQUIRE_EQ(acquire_result(&script), -ESTALE);
+    REQUIRE_TEXT(loaderd_error(), "fields");
+    script_end(&script);
+}
+
+SCENARIO(client_protocol, a_slow_daemon_that_answers_pings_is_waited_for) {
+    REQUIRE_OK(setenv("LOADERD_TIMEOUT", "1", 1));
+    struct script script = script_make();
+    struct wire_message message;
+    REQUIRE_OK(script_open(&script));
+    /* Twenty pings span the timeout. */
+    for (int pings = 0; pings < 25; pings++) {
+        script_expect(&script, PROTO_PING, &message);
+        REQUIRE_OK(wire_send(script.fd, PROTO_PONG, NULL, 0, -1));
+    }
+    script_fill(&script, 0, 0, 0);
+    script_ready(&script, 0, 0);
+    loaderd_batch *batch = batch_acquire(script.stream);
+    REQUIRE_EQ(loaderd_batch_describe(batch)->ring, 0);
+    release_at(batch, 0, 0);
     script_end(&script);
 }
