@@ -1,7 +1,6 @@
 #include "daemon/stream/feed_link.h"
 
 #include <poll.h>
-#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -32,23 +31,11 @@ static int message_send(int socket, enum proto_type type, const void *body, size
     return failure_explain(rc, err);
 }
 
-static struct proto_field field_describe(const struct layout *layout, uint32_t index) {
-    const struct field *field = &layout->fields[index];
-    struct proto_field body = {.offset_bytes = layout->field_offsets[index],
-                               .row_bytes = field->row_bytes,
-                               .item_bytes = dtype_bytes(field->dtype),
-                               .ndim = field->ndim};
-    snprintf(body.name, sizeof body.name, "%s", field->name);
-    snprintf(body.dtype, sizeof body.dtype, "%s", dtype_name(field->dtype));
-    memcpy(body.shape, field->shape, field->ndim * sizeof *body.shape);
-    return body;
-}
-
 int feed_link_greet(int socket, const struct rings *rings, struct error *err) {
     struct proto_memory memory = {.bytes = rings->staging.bytes, .kind = PROTO_MEMORY_HOST};
     int rc = message_send(socket, PROTO_MEMORY, &memory, sizeof memory, rings->staging.fd, err);
     for (uint32_t i = 0; rc == 0 && i < rings->layout->field_count; i++) {
-        struct proto_field field = field_describe(rings->layout, i);
+        struct proto_field field = layout_describe(rings->layout, i);
         rc = message_send(socket, PROTO_FIELD, &field, sizeof field, -1, err);
     }
     return rc;

@@ -1,0 +1,131 @@
+"""Makes the samples that a stream's tasks ask for, with the random generators seeded for each."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import random
+import sys
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ._link import Link, Task
+from ._samples import Column, FieldWriter, UnfitSample, split
+
+# What the daemon's messages have room for, once line ends are escaped.
+_SUMMARY_CHARS = 300
+_TRACEBACK_HEAD_CHARS = 400
+_TRACEBACK_TAIL_CHARS = 900
+
+
+def seed(key: int) -> None:
+    """Saved runs repeat only while this stays as it is."""
+    random.seed(key)
+    # Both run the same Mersenne Twister, and the third word keeps NumPy from repeating Python's draws.
+    np.random.seed((key & 0xFFFFFFFF, key >> 32, 1))
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(key)  # torch.manual_seed would go to CUDA too.
+
+
+def _generator_states() -> tuple[object, ...]:
+    _, words, *rest = np.random.get_state()
+    torch = sys.modules.get("torch")
+    return (
+        random.getstate(),
+        np.asarray(words).tobytes(),
+        rest,
+        torch and torch.get_rng_state().numpy().tobytes(),
+    )
+
+
+@contextlib.contextmanager
+def generators_kept() -> Iterator[None]:
+    """Samples that are made in the consumer must not disturb its own draws, such as dropout's."""
+    torch = sys.modules.get("torch")
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    torch_state = torch and torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        if torch:
+            torch.set_rng_state(torch_state)
+
+
+def failure_text(index: int, error: BaseException) -> str:
+    """Names the sample and the exception, then gives the traceback from the dataset's own code on."""
+    if isinstance(error, UnfitSample):
+        return f"sample {index}: {error}"
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
+        frames = frames.tb_next
+    lines = "".join(traceback.format_exception(type(error), error, frames)).splitlines()
+    trace = "\n".join(line[:_SUMMARY_CHARS] for line in lines if line.strip(" ^~"))
+    if len(trace) > _TRACEBACK_HEAD_CHARS + _TRACEBACK_TAIL_CHARS:
+        head = trace[:_TRACEBACK_HEAD_CHARS].rpartition("\n")[0]
+        trace = head + "\n  ...\n" + trace[-_TRACEBACK_TAIL_CHARS:].partition("\n")[2]
+    summary = traceback.format_exception_only(type(error), error)[0].strip()[:_SUMMARY_CHARS]
+    return f"sample {index}: the dataset raised {summary}\n{trace}"
+
+
+def fetch(dataset: Any, index: int, key: int) -> object:
+    """One sample, by __getitems__ where there is one."""
+    seed(key)
+    if getattr(dataset, "__getitems__", None):
+        (sample,) = dataset.__getitems__([index])
+        return sample
+    return dataset[index]
+
+
+class Maker:
+    """Serves the tasks of one link."""
+
+    def __init__(self, dataset: Any, columns: Mapping[str, Column], link: Link) -> None:
+        self._dataset = dataset
+        self._columns = columns
+        self.link = link
+        self._writers: list[FieldWriter] = []
+        self._fetches_many = bool(getattr(dataset, "__getitems__", None))
+
+    def serve(self) -> tuple[int, Exception] | None:
+        """Waits for one message and acts on it. Gives the sample that failed, if one did, and why."""
+        task = self.link.receive()
+        if task is None:
+            return None
+        self._writers = self._writers or [FieldWriter(field, self._columns) for field in self.link.fields]
+        count = len(task.indices)
+        targets = [
+            (writer, np.ndarray((count, *writer.shape), writer.dtype, self.link.memory, offset))
+            for writer, offset in zip(self._writers, task.offsets, strict=True)
+        ]
+        samples = self._fetch_many(task) if self._fetches_many and count > 1 else None
+        for row, index in enumerate(task.indices):
+            try:
+                values = split(samples[row] if samples else fetch(self._dataset, index, task.keys[row]))
+                for writer, rows in targets:
+                    writer.write(rows, row, values)
+            except Exception as error:
+                code = error.code if isinstance(error, UnfitSample) else errno.EBADMSG
+                self.link.answer(row, code, failure_text(index, error))
+                return index, error
+        self.link.answer(count)
+        return None
+
+    def _fetch_many(self, task: Task) -> Sequence[object] | None:
+        """Gives None where the samples must be fetched one by one after all.
+
+        That finds the one to blame for an exception. And draws within one call would depend on how rows are
+        grouped into tasks, and so on the number of workers."""
+        seed(task.keys[0])
+        before = _generator_states()
+        try:
+            samples = self._dataset.__getitems__(list(task.indices))
+        except Exception:
+            return None
+        whole = isinstance(samples, (list, tuple)) and len(samples) == len(task.indices)
+        self._fetches_many = whole and _generator_states() == before
+        return samples if self._fetches_many else None

@@ -1,0 +1,79 @@
+"""Learns a Python dataset's fields from one of its samples."""
+
+from __future__ import annotations
+
+import errno
+import importlib
+import os
+import pickle
+import signal
+import sys
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from . import _fork
+from ._maker import failure_text, fetch, generators_kept
+from ._samples import Description, UnfitSample, describe
+
+_TRIES = 8  # Spread over the dataset. A bad sample is the stream's business, when its turn comes.
+
+
+class Finding(NamedTuple):
+    index: int
+    fields: Description
+    code: int = 0  # An errno, explained by `text`.
+    text: str = ""
+    cause: Exception | None = None
+
+
+def _examine(dataset: Any, index: int, wanted: Collection[str] | None) -> Finding:
+    try:
+        return Finding(index, describe(fetch(dataset, index, 0), wanted))
+    except Exception as error:
+        code = error.code if isinstance(error, UnfitSample) else errno.EBADMSG
+        return Finding(index, {}, code, failure_text(index, error), error if code == errno.EBADMSG else None)
+
+
+def _examine_here(dataset: Any, index: int, wanted: Collection[str] | None) -> Finding:
+    with generators_kept():
+        return _examine(dataset, index, wanted)
+
+
+def _examine_in_child(dataset: Any, index: int, wanted: Collection[str] | None) -> Finding:
+    """Here the sample could crash the consumer, or open a file whose offset all workers would then share."""
+    parent = os.getpid()
+
+    def child_run() -> None:
+        _fork.leave_parent()
+        _fork.bind_to(parent)
+        finding = _examine(dataset, index, wanted)._replace(cause=None)
+        os.pwrite(report.fileno(), pickle.dumps((finding, "torch" in sys.modules)), 0)
+
+    with open(os.memfd_create("probe"), "rb") as report:
+        pid = _fork.fork(child_run)
+        try:
+            how = _fork.reap(pid)
+        except BaseException:
+            os.kill(pid, signal.SIGKILL)
+            _fork.reap(pid)
+            raise
+        data = report.read()
+    if not data:
+        text = f"sample {index}: the worker {how} while making it; try dataset[{index}] by itself"
+        return Finding(index, {}, errno.EBADMSG, text)
+    finding, needs_torch = pickle.loads(data)
+    if needs_torch:  # Imported by the first sample instead, it would miss that sample's seed.
+        importlib.import_module("torch")
+    return Finding(*finding)
+
+
+def probe(dataset: Any, wanted: Collection[str] | None, in_child: bool) -> Finding:
+    """The first sample that can be made, or else the failure of sample 0."""
+    examine = _examine_in_child if in_child else _examine_here
+    failures = []
+    for index in sorted({len(dataset) * step // _TRIES for step in range(_TRIES)}):
+        finding = examine(dataset, index, wanted)
+        if finding.code != errno.EBADMSG:
+            return finding
+        failures.append(finding)
+    return failures[0]

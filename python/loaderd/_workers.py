@@ -1,0 +1,175 @@
+"""The processes that make a Python dataset's samples, or the consumer itself standing in for them.
+
+The consumer forks one supervisor, which forks the workers and replaces those that die. So every worker comes
+from the same quiet state, and none depends on a thread of the consumer's staying alive."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import mmap
+import os
+import select
+import signal
+import time
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from . import _fork, _native
+from ._link import Link
+from ._maker import Maker, generators_kept
+from ._samples import Column
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.002, 0.1
+_PARENT_CHECK_S = 1.0
+_INLINE_WAIT_MS = 20
+_KEPT_EXCEPTIONS = 8
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a worker needs."""
+
+    dataset: Any
+    columns: Mapping[str, Column]
+    token: str
+
+
+class _Note:
+    """A short text that the consumer, the supervisor and the workers all see."""
+
+    def __init__(self) -> None:
+        self._page = mmap.mmap(-1, mmap.PAGESIZE)
+
+    def read(self) -> str:
+        return os.fsdecode(self._page[: self._page.find(b"\0", 0)])
+
+    def write(self, text: str) -> None:
+        data = os.fsencode(text)[: mmap.PAGESIZE - 1] + b"\0"
+        self._page[: len(data)] = data
+
+
+def _worker_run(job: Job, address: _Note, trouble: _Note, supervisor: int) -> None:
+    _fork.bind_to(supervisor)
+    pause_s = _FIRST_PAUSE_S
+    while True:
+        try:
+            with contextlib.closing(Link(address.read(), job.token)) as link:
+                maker = Maker(job.dataset, job.columns, link)
+                while True:
+                    maker.serve()
+                    _fork.flush_output()  # A worker ends by SIGKILL.
+                    pause_s = _FIRST_PAUSE_S
+        except ConnectionError:  # The consumer will open the stream again, with this daemon or the next.
+            time.sleep(pause_s)
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+        except OSError as error:
+            trouble.write(f"a worker cannot serve the stream: {error}")
+            return
+
+
+def _supervisor_run(job: Job, count: int, address: _Note, trouble: _Note, consumer: int) -> None:
+    _fork.leave_parent()
+    _fork.signal_at_parents_death(signal.SIGCHLD)
+    supervisor = os.getpid()
+    workers: set[int] = set()
+    try:
+        while os.getppid() == consumer:
+            for pid in list(workers):
+                if how := _fork.reap(pid, os.WNOHANG):
+                    workers.remove(pid)
+                    os.write(2, f"loaderd: worker {pid} {how}\n".encode())
+            while len(workers) < count and not trouble.read():
+                workers.add(_fork.fork(lambda: _worker_run(job, address, trouble, supervisor)))
+            woken = signal.sigtimedwait((signal.SIGCHLD, signal.SIGTERM), _PARENT_CHECK_S)
+            if woken and woken.si_signo == signal.SIGTERM:
+                break
+    except OSError as error:
+        trouble.write(f"cannot start {count} workers: {error}; lower num_workers")
+    finally:
+        for pid in workers:
+            os.kill(pid, signal.SIGKILL)
+        for pid in workers:
+            _fork.reap(pid)
+
+
+def _supervisor_stop(pid: int, consumer: int) -> None:
+    if os.getpid() == consumer and not _fork.reap(pid, os.WNOHANG):
+        os.kill(pid, signal.SIGTERM)
+        _fork.reap(pid)
+
+
+class Workers:
+    """Worker processes, which last until `close` or until this object or its process has gone."""
+
+    def __init__(self, job: Job, count: int, stream: _native.Stream) -> None:
+        self._job = job
+        self._stream = stream
+        self._count = count
+        self._address, self._trouble = _Note(), _Note()
+        self._address.write(_native.stream_socket(stream))
+        self._start()
+
+    def _start(self) -> None:
+        consumer = os.getpid()
+        self._pid = _fork.fork(
+            lambda: _supervisor_run(self._job, self._count, self._address, self._trouble, consumer)
+        )
+        self._stop = weakref.finalize(self, _supervisor_stop, self._pid, consumer)
+
+    def work(self) -> bool:
+        """For a consumer that is waiting: sees to it that workers exist, and know where the daemon is."""
+        self._address.write(_native.stream_socket(self._stream))
+        if trouble := self._trouble.read():
+            raise OSError(trouble)
+        if self._stop.alive and _fork.reap(self._pid, os.WNOHANG):
+            self._stop.detach()
+            self._start()
+        return False
+
+    def close(self) -> None:
+        self._stop()
+
+
+class InlineWorker:
+    """Makes samples in the consumer's own thread, while it waits."""
+
+    def __init__(self, job: Job, stream: _native.Stream) -> None:
+        self._job = job
+        self._stream = stream
+        self._ready_fd = _native.stream_poll_fd(stream)
+        self._maker: Maker | None = None
+        self._failures: collections.deque[tuple[int, Exception]] = collections.deque(maxlen=_KEPT_EXCEPTIONS)
+
+    def work(self) -> bool:
+        """Serves one task, unless a batch comes first, and says whether either happened."""
+        try:
+            if not self._maker:
+                link = Link(_native.stream_socket(self._stream), self._job.token)
+                self._maker = Maker(self._job.dataset, self._job.columns, link)
+            waiting = select.poll()
+            waiting.register(self._ready_fd, select.POLLIN)
+            waiting.register(self._maker.link, select.POLLIN)
+            events = dict(waiting.poll(_INLINE_WAIT_MS))
+            if events and self._ready_fd not in events:
+                with generators_kept():
+                    if failure := self._maker.serve():
+                        self._failures.append(failure)
+            return bool(events)
+        except ConnectionError:
+            self.close()
+            return False
+        except BaseException:
+            self.close()  # After Ctrl-C the daemon gives the unfinished task to the next connection.
+            raise
+
+    def cause(self, message: str) -> Exception | None:
+        """The exception behind the daemon's message, for a debugger."""
+        return next((error for index, error in self._failures if f"sample {index}: " in message), None)
+
+    def close(self) -> None:
+        if self._maker:
+            self._maker.link.close()
+        self._maker = None
