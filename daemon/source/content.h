@@ -41,11 +41,11 @@ struct content {
     /* Only hints, so relaxed. */
     atomic_bool random;         /* Read-ahead is off. */
     atomic_bool cold;           /* Engines read it. Always so without a mapping. */
-    atomic_bool by_ring;        /* The last engine to do so used io_uring. */
     atomic_bool may_cache;      /* Its bytes are reserved in cache_budget. */
     atomic_bool no_direct;      /* Its file system refuses O_DIRECT. */
     atomic_uint relapses;       /* How often it has gone from mapped to cold. */
     _Atomic uint64_t hit_bytes; /* What engines have read of it since the last miss. */
+    const char *_Atomic engine; /* The name of the last engine that read it, or NULL. */
 };
 
 /* How many files may be mapped, and how many may keep a descriptor. Also sizes cache_budget. */

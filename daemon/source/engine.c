@@ -187,7 +187,8 @@ static int wave_finish(struct engine *engine, int rc, struct error *err) {
         const struct request *request = &engine->wave[i];
         if (!request->done)
             rc = engine_pread(engine, request->file, request->offset, request->bytes, request->to, err);
-        atomic_store_explicit(&request->file->content->by_ring, request->done, memory_order_relaxed);
+        atomic_store_explicit(&request->file->content->engine, request->done ? "io_uring" : "pread",
+                              memory_order_relaxed);
     }
     /* Only now, since requests may share pages. */
     for (uint32_t i = 0; i < engine->wave_count && rc == 0; i++)

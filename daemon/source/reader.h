@@ -45,8 +45,9 @@ int reader_load(struct reader *reader, const char *path, uint64_t max_bytes, con
 /* How long this reader has waited for storage in all. Any thread. */
 uint64_t reader_storage_ns(const struct reader *reader);
 
-/* Must follow every run of fills, with their result, before the dataset closes. Checks each file that they
- * read: a change gives -ESTALE, which also explains whatever else went wrong. Otherwise returns `rc`. */
+/* Must follow every run of the calls above, with their result, before the dataset closes. Checks each file
+ * that they read: a change gives -ESTALE, which also explains whatever else went wrong. Otherwise returns
+ * `rc`. */
 int reader_finish(struct reader *reader, int rc, struct error *err);
 
 /* Copies the path that is being read, or "". Any thread; never waits for I/O. */

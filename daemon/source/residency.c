@@ -107,7 +107,8 @@ bool content_is_resident(struct content *content) {
 }
 
 const char *content_read_method(const struct content *content) {
-    if (!content_is_cold(content))
-        return "mapping";
-    return atomic_load_explicit(&content->by_ring, memory_order_relaxed) ? "io_uring" : "pread";
+    const char *engine = atomic_load_explicit(&content->engine, memory_order_relaxed);
+    if (engine && content_is_cold(content))
+        return engine;
+    return content->map ? "mapping" : "pread";
 }
