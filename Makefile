@@ -19,11 +19,12 @@ include mk/libraries.mk
 include mk/deps.mk
 include mk/cuda.mk
 include mk/programs.mk
--include mk/python.mk
+include mk/python.mk
 include mk/tests.mk
 include mk/lint.mk
 include mk/install.mk
-include $(wildcard mk/bench.mk mk/fuzz.mk)
+include mk/packages.mk
+include $(wildcard mk/bench.mk mk/fuzz.mk mk/soak.mk)
 
 .PHONY: demo clean
 # DATA reaches the script through the environment, so that the shell leaves the path alone.
@@ -33,4 +34,4 @@ demo: deps
 	@$(VENV)/bin/python examples/demo.py --loaderctl $(BUILD)/loaderctl -- $${DEMO_DATA:+"$$DEMO_DATA"}
 
 clean:
-	rm -rf $(addprefix $(BUILD)/,obj lint tests driver examples bundle settings.* libloaderd.so*) $(PROGRAMS)
+	rm -rf $(addprefix $(BUILD)/,obj lint tests driver examples python bundle settings.* libloaderd.so*) $(PROGRAMS)

@@ -3,6 +3,7 @@
 install_packages = PYTHON='$(PYTHON)' PKG_CONFIG='$(PKG_CONFIG)' scripts/install-packages.sh
 BUILD_NEEDS := --command $(firstword $(CC)):build-essential $(PKG_CONFIG):pkg-config \
 	--python ensurepip:python3-venv --library $(DAEMON_LIBRARIES)
+PYTHON_NEEDS := --python-header Python.h:python3-dev
 
 .PHONY: deps test-deps lint-deps check-libraries
 deps:
@@ -10,7 +11,7 @@ deps:
 
 # nvcc compiles the example with the C++ compiler.
 test-deps:
-	@$(install_packages) $(BUILD_NEEDS) $(TEST_LIBRARY) $(if $(NVCC),--command g++:g++)
+	@$(install_packages) $(BUILD_NEEDS) $(TEST_LIBRARY) $(PYTHON_NEEDS) $(if $(NVCC),--command g++:g++)
 
 lint-deps: test-deps
 	@$(install_packages) --command clang-format:clang-format clang-tidy:clang-tidy shellcheck:shellcheck
@@ -23,8 +24,24 @@ VENV := $(TOOLS)/venv
 $(VENV)/bin/pip:
 	$(call step,VENV) $(PYTHON) -m venv $(VENV)
 
-# FOLDER.stamp stands for the packages of FOLDER/requirements.txt.
+# FOLDER.stamp stands for the packages of FOLDER/requirements.txt. Two pips must not write at once.
 $(VENV)/%.stamp: %/requirements.txt $(VENV)/bin/pip
 	@echo "Installing the Python packages of $< into $(VENV)."
-	@$(VENV)/bin/pip install --quiet --disable-pip-version-check --requirement $<
-	@touch $@
+	@flock $(VENV) $(VENV)/bin/pip install --quiet --disable-pip-version-check --no-compile --requirement $<
+	@mkdir -p $(@D); touch $@
+
+# An interpreter that already has the tests' packages spares a download of several gigabytes.
+ifndef TEST_PYTHON
+TEST_PYTHON := $(VENV)/bin/python
+TEST_PACKAGES := $(VENV)/tests.stamp
+FRAMEWORK_PACKAGES := $(VENV)/tests/python.stamp
+endif
+
+FETCHED_JULIA := $(TOOLS)/julia/bin/julia
+ifeq ($(origin JULIA),undefined)
+JULIA := $(or $(shell command -v julia),$(if $(shell command -v micromamba),$(FETCHED_JULIA)))
+endif
+
+$(FETCHED_JULIA):
+	@echo "Installing Julia from conda-forge into $(TOOLS)/julia."
+	@micromamba create --yes --quiet --prefix '$(abspath $(TOOLS))/julia' --channel conda-forge 'julia>=1.10'

@@ -1,7 +1,7 @@
 # Checks layout and runs the static analysers. clang-tidy looks again only at files that have changed.
 
-C_HEADERS = $(shell find $(C_FOLDERS) -name '*.h' 2>/dev/null)
-FORMATTED = $(C_SOURCES) $(C_HEADERS) $(wildcard examples/*.cu)
+C_HEADERS = $(shell find $(C_FOLDERS) python -name '*.h' 2>/dev/null)
+FORMATTED = $(C_SOURCES) $(PYTHON_SOURCES) $(C_HEADERS) $(wildcard examples/*.cu)
 RUFF := $(VENV)/bin/ruff
 
 .PHONY: lint lint-format lint-tidy lint-python lint-shell format
@@ -12,19 +12,19 @@ lint-format:
 	@clang-format --dry-run --Werror $(FORMATTED)
 
 lint-shell:
-	@shellcheck .ci/run $(shell find scripts -name '*.sh')
+	@shellcheck .ci/run $(shell find scripts packaging -name '*.sh') $(wildcard packaging/debian/p*) config/completion/*
 
-lint-python: $(VENV)/tests.stamp $(VENV)/scripts.stamp
+lint-python: $(VENV)/scripts.stamp $(TEST_PACKAGES) $(FRAMEWORK_PACKAGES)
 	@$(RUFF) check --quiet
 	@$(RUFF) format --quiet --diff
-	@$(VENV)/bin/mypy --no-error-summary
+	@$(VENV)/bin/mypy --no-error-summary --python-executable '$(TEST_PYTHON)'
 
-lint-tidy: $(C_SOURCES:%.c=$(BUILD)/lint/%.tidy)
+lint-tidy: $(patsubst %.c,$(BUILD)/lint/%.tidy,$(C_SOURCES) $(PYTHON_SOURCES))
 
 # The object stands for the source and every header that it includes.
 $(BUILD)/lint/%.tidy: $(BUILD)/obj/%.o .clang-tidy tests/.clang-tidy
-	$(call step,TIDY) clang-tidy --quiet $*.c -- $(ALL_CPPFLAGS) $(BINDIR_FLAG) -std=gnu11 $(WARNINGS) \
-		-fno-caret-diagnostics
+	$(call step,TIDY) clang-tidy --quiet $*.c -- $(ALL_CPPFLAGS) $(BINDIR_FLAG) \
+		-std=gnu11 $(WARNINGS) -fno-caret-diagnostics
 	@touch $@
 
 format: $(VENV)/scripts.stamp

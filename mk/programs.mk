@@ -43,7 +43,7 @@ $(LINK_SETTINGS): export SETTINGS = $(ALL_LDFLAGS) STATIC=$(STATIC) $(DAEMON_LIB
 $(BUILD)/settings.compile $(BUILD)/settings.prefix $(LINK_SETTINGS): FORCE | check-libraries
 	@mkdir -p $(@D); echo "$$SETTINGS" | cmp -s - $@ || echo "$$SETTINGS" >$@
 
-$(CLIENT_OBJECTS) $(CTL_OBJECTS): $(BUILD)/settings.prefix
+$(call objects,$(shell grep -l LOADERD_BINDIR $(C_SOURCES))): $(BUILD)/settings.prefix
 $(BUILD)/obj/%.o: %.c $(BUILD)/settings.compile | $(CUDA_INCLUDE)/cuda.h
 	$(call step,CC) $(CC) $(ALL_CPPFLAGS) $(BINDIR_FLAG) $(ALL_CFLAGS) -MMD -MP -c -o $@ $<
 

@@ -32,16 +32,21 @@ $(EXAMPLE): examples/consumer.cu client/loaderd.h $(BUILD)/libloaderd.so
 	$(call step,NVCC) $(NVCC) -O2 -Iclient $(if $(filter 1,$(WERROR)),-Werror all-warnings) -o $@ $< \
 		-L$(BUILD) -lloaderd -Xlinker -rpath='$$ORIGIN/..'
 
-# nvcc cannot link against a sanitized library.
+# Neither nvcc nor an interpreter can take a sanitized library.
 TEST_PROGRAMS := $(PROGRAMS) $(BUILD)/$(SONAME) $(DRIVER) $(BUILD)/tests/unit $(BUILD)/tests/system \
 	$(if $(SANITIZE),,$(if $(NVCC),$(EXAMPLE)))
-run_tests = PYTHON='$(VENV)/bin/python' scripts/run-tests.sh $1 $(BUILD) $(SUITES)
+run_tests = PYTHON='$(TEST_PYTHON)' JULIA='$(JULIA)' scripts/run-tests.sh $1 $(BUILD) $(SUITES)
+in_plain_suite = $(if $(SANITIZE),,$(if $(filter $1,$(or $(SUITES),$1)),$2))
 
-.PHONY: test-programs test test-gpu test-bundle
-test-programs: all $(TEST_PROGRAMS)
+.PHONY: test-programs test-tools test test-gpu test-bundle
+test-programs: all $(TEST_PROGRAMS) $(if $(SANITIZE),,python)
 
+test-tools: $(TEST_PACKAGES) $(call in_plain_suite,python,$(FRAMEWORK_PACKAGES)) \
+	$(call in_plain_suite,julia,$(filter $(FETCHED_JULIA),$(JULIA)))
+
+# The downloads run beside the compiler.
 test test-gpu: test-deps
-	@+$(parallel_make) test-programs $(VENV)/tests.stamp
+	@+$(parallel_make) test-tools & $(parallel_make) test-programs; built=$$?; wait $$! && exit $$built
 	@$(call run_tests,$(if $(filter test-gpu,$@),--gpu))
 
 BUNDLE ?= $(BUILD)/bundle

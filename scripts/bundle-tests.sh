@@ -16,6 +16,12 @@ for file in "$@"; do
     install -D --strip "$build/$file" "$bundle/$file"
 done
 
+rm -rf "$bundle/python"
+if [[ -d $build/python ]]; then
+    cp --recursive --dereference "$build/python" "$bundle"
+    find "$bundle/python" -type f -executable -exec strip {} +
+fi
+
 # The C and C++ run times must be the other machine's own.
 system='^(libc|libm|libdl|librt|libpthread|libresolv|libanl|libgcc_s|libstdc[+][+]|libloaderd)[.]so'
 (cd "$build" && ldd "$@") | awk -v own="$system" '$2 == "=>" && $1 !~ own { print $3 }' | sort -u |

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs, with apt, the packages of whatever is missing, and says so first.
-#   install-packages.sh [--check] {--command | --library | --python} NAME:PACKAGE... ...
-# NAME is a program, a pkg-config name or a Python module. With --check nothing is installed.
+#   install-packages.sh [--check] {--command | --library | --python | --python-header} NAME:PACKAGE... ...
+# NAME is a program, a pkg-config name, a Python module or a header of Python. With --check nothing is installed.
 set -euo pipefail
 
 present() {
@@ -9,6 +9,7 @@ present() {
     --command) command -v "$2" ;;
     --library) "${PKG_CONFIG:-pkg-config}" --exists "$2" ;;
     --python) "${PYTHON:-python3}" -c "import $2" ;;
+    --python-header) [[ -r $("${PYTHON:-python3}" -c 'import sysconfig; print(sysconfig.get_path("include"))')/$2 ]] ;;
     *) return 1 ;;
     esac >/dev/null 2>&1
 }
@@ -31,7 +32,7 @@ done
 ((${#missing[@]})) || exit 0
 
 command -v apt-get >/dev/null || fail "Install their equivalents with this system's package manager."
-! $check_only || fail "'make deps' installs them."
+! $check_only || fail "Install them with: sudo apt-get install ${missing[*]}"
 
 as_root=(env DEBIAN_FRONTEND=noninteractive)
 if ((EUID != 0)); then

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the test suites on programs that are already built, and builds nothing.
-#   run-tests.sh [--gpu] FOLDER [unit] [system] [python] [example]
+#   run-tests.sh [--gpu] FOLDER [unit] [system] [python] [julia] [example]
 # FOLDER is a build folder or a test bundle. Without --gpu the simulated driver stands in for CUDA.
 set -euo pipefail
 
@@ -10,7 +10,7 @@ if [[ ${1:-} == --gpu ]]; then
     shift
 fi
 if [[ ! -x ${1:-}/loaderd ]]; then
-    echo "usage: $0 [--gpu] FOLDER [unit] [system] [python] [example]; FOLDER must hold loaderd" >&2
+    echo "usage: $0 [--gpu] FOLDER [unit] [system] [python] [julia] [example]; FOLDER must hold loaderd" >&2
     exit 2
 fi
 LOADERD_BUILD=$(realpath "$1")
@@ -19,13 +19,14 @@ shift
 suites=("$@")
 if ((${#suites[@]} == 0)); then
     suites=(unit system python)
-    ! $gpu || suites+=(example)
+    if $gpu; then suites+=(example); else suites+=(julia); fi
 fi
 
 [[ -z ${LOADERD_CORPUS:-} ]] || LOADERD_CORPUS=$(realpath -m "$LOADERD_CORPUS")
 unset LOADERD_SOCKET
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
+julia=${JULIA-$(command -v julia || true)}
 if $gpu; then
     if ! nvidia-smi --list-gpus 2>/dev/null | grep '^GPU '; then
         echo "nvidia-smi finds no GPU. 'make test' runs the same tests on the simulated driver." >&2
@@ -36,12 +37,23 @@ if $gpu; then
     # The other unit and Python tests use no GPU, or need the simulator's controls.
     unit_filter=(--filter 'device_copies/*')
     pytest_marks=gpu
+    pytest_options=()
 else
     driver=(env -u CUDA_VISIBLE_DEVICES -u LOADERD_TEST_GPU
         "LD_LIBRARY_PATH=$LOADERD_BUILD/driver${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}")
     jobs=${TEST_JOBS:-2}
     unit_filter=()
     pytest_marks=
+    # Whole files, so that the tests of one share its daemon and its imports.
+    pytest_options=(--numprocesses "$jobs" --dist loadfile)
+fi
+
+# An interpreter cannot load a sanitized library.
+sanitized=false
+if grep --quiet --extended-regexp '__(a|t|ub)san_' "$LOADERD_BUILD/libloaderd.so.0"; then
+    sanitized=true
+    pytest_marks="${pytest_marks:+$pytest_marks and }not plain"
+    pytest_options+=(--ignore tests/python)
 fi
 
 scratch=$(mktemp -d)
@@ -62,7 +74,18 @@ run_suite() {
     case $1 in
     unit) "${driver[@]}" "$LOADERD_BUILD/tests/unit" --jobs "$jobs" "${unit_filter[@]}" ;;
     system) "${driver[@]}" "$LOADERD_BUILD/tests/system" --jobs "$jobs" ;;
-    python) "${driver[@]}" "$python" -m pytest -m "$pytest_marks" ;;
+    python) "${driver[@]}" "$python" -m pytest -m "$pytest_marks" "${pytest_options[@]}" ;;
+    julia)
+        if $sanitized; then
+            echo "Skipped: Julia cannot load a sanitized library."
+        elif [[ -z $julia ]]; then
+            echo "Skipped: there is no julia. Install it or micromamba, or set JULIA to its path."
+        else
+            "${driver[@]}" LOADERD_LIBRARY="$LOADERD_BUILD/libloaderd.so.0" JULIA_DEPOT_PATH="$scratch/julia:" \
+                "$julia" --startup-file=no --optimize=0 --pkgimages=existing --threads=4 --project=julia \
+                julia/test/runtests.jl
+        fi
+        ;;
     example)
         if [[ -x $LOADERD_BUILD/examples/consumer ]]; then
             "${driver[@]}" "$LOADERD_BUILD/examples/consumer"
@@ -71,7 +94,7 @@ run_suite() {
         fi
         ;;
     *)
-        echo "There is no suite '$1': choose from unit, system, python and example." >&2
+        echo "There is no suite '$1': choose from unit, system, python, julia and example." >&2
         return 1
         ;;
     esac
