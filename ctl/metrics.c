@@ -32,6 +32,7 @@ static const struct metric metrics[] = {
     {"stream_batches_total", "streams", "batches", "Batches handed to the consumer."},
     {"stream_rows_total", "streams", "rows", "Rows handed to the consumer."},
     {"stream_bytes_total", "streams", "bytes", "Bytes handed to the consumer."},
+    {"stream_bad_samples_total", "streams", "bad_samples", "Samples that did not decode and were replaced."},
     {"stream_wait_seconds_total", "streams", "wait_s", "Time that the consumer has waited for batches."},
     {"stream_epoch", "streams", "epoch", "The stream's epoch."},
     {"stream_position", "streams", "position", "The stream's position in its epoch."},

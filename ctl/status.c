@@ -55,6 +55,9 @@ static void stream_print(const json_t *stream) {
     json_array_foreach (json_object_get(stream, "fields"), i, item)
         field_print(item);
     limit_print(stream);
+    uint64_t bad = member_count(stream, "bad_samples");
+    if (bad)
+        report_line("    %" PRIu64 " bad sample%s replaced; loaderctl check lists them", bad, plural(bad));
     json_array_foreach (json_object_get(stream, "notes"), i, item) {
         if (json_is_string(item))
             report_line("    note: %s", json_string_value(item));

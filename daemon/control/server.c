@@ -37,9 +37,9 @@ int server_admit_stream(const struct server *server, struct error *err) {
     if (count < server->config.max_streams)
         return 0;
     return error_set(err, -EUSERS,
-                     "the daemon has %" PRIu64 " open streams and max_streams is %" PRIu64
+                     "the daemon has %" PRIu64 " open stream%s, and max_streams is %" PRIu64
                      "; close some, or raise it with loaderctl tune",
-                     count, server->config.max_streams);
+                     count, count == 1 ? "" : "s", server->config.max_streams);
 }
 
 int server_configure(struct server *server, const struct config *config, struct error *err) {

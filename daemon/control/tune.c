@@ -42,7 +42,7 @@ static int stream_tune(struct server *server, const char *word, const json_t *se
     if (!pipeline)
         return error_set(err, -EAGAIN, "stream %s is still opening; try again once it runs", word);
     /* Only this one can fail, so it goes first. */
-    int rc = prefetch ? pipeline_set_prefetch(pipeline, (uint32_t)prefetch, err) : 0;
+    int rc = prefetch ? pipeline_set_prefetch(pipeline, prefetch, err) : 0;
     if (rc == 0 && priority)
         pipeline_set_priority(pipeline, (uint32_t)priority);
     return rc;

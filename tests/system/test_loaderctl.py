@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from harness import DEADLINE_S, Ctl, assert_same, random_array, wait_for
 
-COMMANDS = ["status", "inspect", "dump", "bench", "stop"]
+COMMANDS = ["status", "top", "tune", "inspect", "dump", "bench", "check", "doctor", "stop"]
 SPEC = {"data": "x.npy", "batch_size": 4}
 NASTY = "a\x1b[2J\nb\u202e"
 
@@ -49,6 +49,11 @@ def test_help_and_version(ctl):
         ("dump x.npy --out o --world 99999999999999999999", "--world"),
         ("bench x.npy --seconds nan", "--seconds"),
         ("bench x.npy --seconds 0", "--seconds"),
+        ("status --json --prometheus", "not both"),
+        ("tune", "KEY=VALUE"),
+        ("tune workers", "workers is not KEY=VALUE"),
+        ("tune 1 priority=", "priority= is not KEY=VALUE"),
+        ("tune workers=1 workers=2", "twice"),
         ("stop a b", "unexpected"),
     ],
 )
