@@ -5,14 +5,17 @@
 #include <stdlib.h>
 
 #include "common/util.h"
-#include "daemon/collate/kind.h"
+#include "daemon/collate/image/kind.h"
+#include "daemon/collate/rows.h"
 #include "daemon/keys.h"
 
 #define TASK_BYTES (4 * MIB)
+#define KEPT_BLOB_BYTES (16 * MIB) /* One huge sample must not cost every worker its size for good. */
 
-/* Dense takes any column, so it comes after every other kind that has no suffix. */
+/* Dense takes any column, so it comes after every other kind that has no suffix, and before those that have.
+ */
 static const struct field_kind *const kinds[] = {
-    &dense_kind,
+    &image_kind, &padded_kind, &dense_kind, &length_kind, &position_kind,
 };
 
 /* Fixed at create. */
@@ -30,20 +33,34 @@ struct menu {
     size_t count;
 };
 
-static const json_t *column_options(const json_t *options, const struct column *column) {
-    const json_t *entry = json_object_get(options, column->name);
-    return json_is_null(entry) ? NULL : entry;
+static bool kind_applies(const struct field_kind *kind, const struct column *column, const json_t *options) {
+    return !kind->applies || kind->applies(column, keys_get(options, column->name));
 }
 
-static bool menu_offer(struct menu *menu, const struct field_kind *kind, const struct column *column,
-                       const json_t *options) {
-    if (kind->applies && !kind->applies(column, column_options(options, column)))
-        return false;
+static int menu_offer(struct menu *menu, const struct field_kind *kind, const struct column *column,
+                      struct error *err) {
     char *name = menu->names[menu->count];
-    (void)snprintf(name, PROTO_NAME_BYTES, "%s%s", column->name, kind->suffix ? kind->suffix : "");
+    if (snprintf(name, PROTO_NAME_BYTES, "%s%s", column->name, kind->suffix ? kind->suffix : "") >=
+        (int)PROTO_NAME_BYTES)
+        return error_set(err, -EINVAL,
+                         "fields.%s: with \"%s\" the name is over the limit of %u bytes; shorten it",
+                         column->name, kind->suffix, PROTO_NAME_BYTES - 1);
+    for (size_t i = 0; i < menu->count; i++)
+        if (strcmp(menu->names[i], name) == 0)
+            return error_set(err, -EINVAL,
+                             "fields.%s: adds the field \"%s\", which the data has too; rename one of them",
+                             column->name, name);
     menu->name_list[menu->count] = name;
     menu->recipes[menu->count++] = (struct recipe){.kind = kind, .column = column};
-    return true;
+    return 0;
+}
+
+static int menu_offer_column(struct menu *menu, const struct column *column, const json_t *options,
+                             struct error *err) {
+    const struct field_kind *const *kind = kinds;
+    while (!kind_applies(*kind, column, options))
+        kind++;
+    return menu_offer(menu, *kind, column, err);
 }
 
 static int menu_build(struct menu *menu, const struct dataset *dataset, const json_t *options,
@@ -56,15 +73,16 @@ static int menu_build(struct menu *menu, const struct dataset *dataset, const js
     menu->name_list = calloc(most + 1, sizeof(*menu->name_list));
     if (!menu->recipes || !menu->names || !menu->name_list)
         return error_no_memory(err);
+    int rc = 0;
+    for (size_t i = 0; i < count && rc == 0; i++)
+        rc = columns[i].derived ? 0 : menu_offer_column(menu, &columns[i], options, err);
     for (size_t i = 0; i < count; i++)
-        for (size_t k = 0; k < ARRAY_COUNT(kinds); k++)
-            if (!kinds[k]->suffix && menu_offer(menu, kinds[k], &columns[i], options))
-                break;
-    for (size_t i = 0; i < count; i++)
-        for (size_t k = 0; k < ARRAY_COUNT(kinds); k++)
-            if (kinds[k]->suffix)
-                menu_offer(menu, kinds[k], &columns[i], options);
-    return 0;
+        for (size_t k = 0; k < ARRAY_COUNT(kinds) && rc == 0; k++)
+            if (kinds[k]->suffix && kind_applies(kinds[k], &columns[i], options))
+                rc = menu_offer(menu, kinds[k], &columns[i], err);
+    for (size_t i = 0; i < count && rc == 0; i++)
+        rc = columns[i].derived ? menu_offer_column(menu, &columns[i], options, err) : 0;
+    return rc;
 }
 
 static void menu_clear(struct menu *menu) {
@@ -93,11 +111,14 @@ static int menu_plan(const struct menu *menu, size_t i, const json_t *options, s
     *recipe = menu->recipes[i];
     recipe->field = field;
     memcpy(field->name, menu->names[i], sizeof(field->name));
-    char where[sizeof("fields.") + PROTO_NAME_BYTES];
-    (void)snprintf(where, sizeof(where), "fields.%s", recipe->column->name);
-    const json_t *own = column_options(options, recipe->column);
-    int rc = own && !recipe->kind->suffix ? keys_check(own, where, recipe->kind->options, err) : 0;
-    return rc < 0 ? rc : recipe->kind->plan(recipe, own, where, err);
+    char where[sizeof("fields.") + PROTO_NAME_BYTES], column_where[sizeof(where)];
+    (void)snprintf(where, sizeof(where), "fields.%s", field->name);
+    (void)snprintf(column_where, sizeof(column_where), "fields.%s", recipe->column->name);
+    const json_t *own = keys_get(options, field->name);
+    if ((own && keys_check(own, where, recipe->kind->options, err)) ||
+        recipe->kind->plan(recipe, keys_get(options, recipe->column->name), column_where, err))
+        return err->code;
+    return recipe->kind->suffix ? rows_plan(recipe, own, where, err) : 0;
 }
 
 static void recipe_close(struct recipe *recipe) {
@@ -208,8 +229,12 @@ const struct column *collator_plain_column(const struct collator *collator, uint
 bool collator_decodes(const struct collator *collator) {
     for (uint32_t i = 0; i < collator->count; i++) {
         const struct recipe *recipe = &collator->recipes[i];
-        if (recipe->kind->decodes || (recipe->column->computed && !recipe->column->derived))
+        const struct column *column = recipe->column;
+        if (recipe->kind->decodes || (column->variable && column->pictures))
             return true;
+        for (size_t k = 0; k < column->segment_count; k++)
+            if (column->segments[k].part->format->has)
+                return true;
     }
     return false;
 }
@@ -238,7 +263,7 @@ void collate_scratch_destroy(struct collate_scratch *scratch) {
     reader_destroy(scratch->reader);
     if (scratch->decoder)
         scratch->decoder_destroy(scratch->decoder);
-    free(scratch->blob.data);
+    blob_clear(&scratch->blob);
     free(scratch);
 }
 
@@ -253,10 +278,15 @@ int collator_fill(struct collator *collator, struct collate_scratch *scratch, co
     int rc = 0;
     for (uint32_t i = 0; i < collator->count && (rc == 0 || rc == -EBADMSG); i++) {
         const struct recipe *recipe = &collator->recipes[i];
+        if (task->out[i] && recipe->kind->decodes)
+            column_expect(recipe->column, good.indices, good.rows, SAMPLE_MAX_BYTES, scratch->reader,
+                          scratch->extents);
         int field_rc = task->out[i] ? recipe->kind->fill(recipe, scratch, &good, task->out[i], err) : 0;
         if (field_rc < 0)
             rc = field_rc;
     }
+    if (scratch->blob.room_bytes > KEPT_BLOB_BYTES)
+        blob_clear(&scratch->blob);
     if (rc == -EBADMSG)
         *bad_row = good.rows;
     return reader_finish(scratch->reader, rc, err);

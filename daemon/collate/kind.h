@@ -14,6 +14,7 @@ struct collate_scratch {
     /* A decoding kind makes its state at first use, and says how it is destroyed. Both start as NULL. */
     void *decoder;
     void (*decoder_destroy)(void *decoder);
+    uint64_t lengths[COLLATE_MAX_ROWS]; /* Of padded rows, before the padding. */
     struct extent extents[COLLATE_MAX_ROWS];
     _Alignas(max_align_t) uint8_t stage[STAGE_BYTES]; /* For bytes on their way to a conversion. */
 };
@@ -23,8 +24,9 @@ struct recipe {
     const struct field_kind *kind;
     const struct column *column;
     struct field *field;
-    void *state;             /* The kind's; starts as NULL. */
-    uint64_t row_cost_bytes; /* The work of one row, as the bytes that could be copied in that time. */
+    struct sample_type stored; /* A row before its conversion, for kinds that use rows.h. */
+    void *state;               /* The kind's; starts as NULL. */
+    uint64_t row_cost_bytes;   /* The work of one row, as the bytes that could be copied in that time. */
 };
 
 struct field_kind {
@@ -32,12 +34,13 @@ struct field_kind {
      * adds a field after all the columns, named as the column with this after it. */
     const char *suffix;
 
-    const char *const *options; /* The keys that it reads under "fields"; ends with NULL. */
+    const char *const *options; /* The keys that the field may have under "fields"; ends with NULL. */
 
     /* `options` is the column's entry under "fields", or NULL. If absent, the kind takes any column. */
     bool (*applies)(const struct column *column, const json_t *options);
 
-    /* Sets the field's dtype, shape and size, and the row's cost. `where` is the place of `options`. */
+    /* Sets the field's dtype, shape and size, and the row's cost. `where` is the place of `options`.
+     * A kind with a suffix sets only `stored`; the collator goes on, with the field's own "dtype". */
     int (*plan)(struct recipe *recipe, const json_t *options, const char *where, struct error *err);
 
     /* Writes the task's rows from `out` on, reading through the scratch's reader, which the caller finishes.
@@ -53,3 +56,9 @@ struct field_kind {
 
 /* Samples of one shape, copied or converted to another dtype. */
 extern const struct field_kind dense_kind;
+
+/* Variable samples, padded or cut to one length; and how much of each row is the sample's. */
+extern const struct field_kind padded_kind, length_kind;
+
+/* Each token's place in its document, for windows over documents. */
+extern const struct field_kind position_kind;

@@ -8,6 +8,7 @@
 enum random_use {
     RANDOM_SHUFFLE = 0,
     RANDOM_ROWS = 1,
+    RANDOM_MIX = 2,
 };
 
 /* The output function of splitmix64. */

@@ -1,37 +1,117 @@
-/* Reads and names single samples of a column. */
+/* Finds, reads and names single samples of a column, whatever their storage. */
 #include "daemon/source/column.h"
 
 #include <inttypes.h>
+#include <limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "common/text.h"
+#include "common/util.h"
+
+static int file_sample_load(const struct part *part, uint64_t sample, struct reader *reader,
+                            struct place *out, struct error *err) {
+    char path[PATH_MAX];
+    part->format->sample_path(part, sample, path, sizeof(path));
+    int rc = reader_load(reader, path, SAMPLE_MAX_BYTES, &out->data, &out->extent.bytes, err);
+    if (rc == -ENOENT || rc == -ENOTDIR)
+        return error_set(
+            err, -ESTALE,
+            "%s: was moved or deleted while in use, or is a link that leads nowhere; mend the folder "
+            "and open the stream again",
+            path);
+    return rc == -EFBIG ? error_set(err, -EBADMSG, "%s", err->text) : rc;
+}
+
+static bool segment_has(const struct segment *segment, uint64_t sample) {
+    const struct part *part = segment->part;
+    return !part->format->has || part->format->has(part, segment->field, sample - segment->first);
+}
+
+/* False if the sample is no range of a file. */
+static bool segment_find(const struct segment *segment, uint64_t sample, struct extent *out) {
+    const struct part *part = segment->part;
+    enum storage storage = part->fields[segment->field].storage;
+    if (storage == STORAGE_FIXED)
+        part_locate(part, segment->field, sample - segment->first, out);
+    else if (storage == STORAGE_VARIABLE && part->format->find)
+        part->format->find(part, segment->field, sample - segment->first, out);
+    else
+        return false;
+    return true;
+}
+
+int column_place(const struct column *column, uint64_t sample, struct reader *reader, struct place *out,
+                 struct error *err) {
+    const struct segment *segment = column_segment(column, sample);
+    const struct part *part = segment->part;
+    *out = (struct place){0};
+    if (!segment_has(segment, sample))
+        return file_verify(part->file, err)
+                   ? err->code
+                   : part->format->refuse(part, segment->field, sample - segment->first, err);
+    if (segment_find(segment, sample, &out->extent))
+        return 0;
+    if (column->variable)
+        return file_sample_load(part, sample - segment->first, reader, out, err);
+    out->value = part->format->compute(part, segment->field, sample - segment->first);
+    out->data = (const uint8_t *)&out->value;
+    out->extent.bytes = sizeof(out->value);
+    /* The value came from the file's index, so it goes stale with the file. */
+    return part->file ? reader_fill(reader, &(struct extent){.file = part->file}, 1, NULL, err) : 0;
+}
+
+void column_expect(const struct column *column, const uint64_t *samples, size_t count, uint64_t most_bytes,
+                   struct reader *reader, struct extent *room) {
+    struct extent *next = room;
+    for (size_t i = 0; i < count; i++) {
+        const struct segment *segment = column_segment(column, samples[i]);
+        if (segment_has(segment, samples[i]) && segment_find(segment, samples[i], next)) {
+            next->bytes = min_u64(next->bytes, most_bytes);
+            next++;
+        }
+    }
+    reader_expect(reader, room, (size_t)(next - room));
+}
+
+void blob_clear(struct blob *blob) {
+    free(blob->room);
+    *blob = (struct blob){0};
+}
 
 int column_read(const struct column *column, uint64_t sample, struct reader *reader, struct blob *out,
                 struct error *err) {
-    const struct segment *segment = column_segment(column, sample);
-    const struct part *part = segment->part;
-    struct extent extent = {0};
-    uint64_t own = sample - segment->first;
-    int rc = part->format->load
-                 ? part->format->load(part, own, reader, SAMPLE_MAX_BYTES, out, &extent.bytes, err)
-                 : part->format->find(part, segment->field, own, &extent, err);
-    if (rc == 0 && extent.bytes > SAMPLE_MAX_BYTES)
-        return error_set(err, -EBADMSG, "%s: has %s, and the limit is %s a sample; shrink or remove it",
-                         column_name_sample(column, sample).text, text_size(extent.bytes).text,
+    struct place place;
+    if (column_place(column, sample, reader, &place, err))
+        return err->code;
+    uint64_t bytes = place.extent.bytes;
+    if (bytes > SAMPLE_MAX_BYTES)
+        return error_set(err, -EBADMSG, "%s: has %s, and the limit is %s; shrink or remove it",
+                         column_name_sample(column, sample).text, text_size(bytes).text,
                          text_size(SAMPLE_MAX_BYTES).text);
-    if (rc < 0 || part->format->load)
-        return rc;
-    rc = blob_resize(out, extent.bytes, err);
-    extent.to = out->data;
-    return rc < 0 ? rc : reader_fill(reader, &extent, 1, NULL, err);
+    if (place.extent.file && bytes >= out->room_bytes) {
+        blob_clear(out);
+        out->room = malloc(round_up(bytes + 1, MIB));
+        if (!out->room)
+            return error_no_memory(err);
+        out->room_bytes = round_up(bytes + 1, MIB);
+    }
+    out->bytes = bytes;
+    out->data = place.extent.file ? out->room : place.data;
+    place.extent.to = out->room;
+    return place.extent.file ? reader_fill(reader, &place.extent, 1, NULL, err) : 0;
 }
 
 struct sample_name column_name_sample(const struct column *column, uint64_t sample) {
     const struct segment *segment = column_segment(column, sample);
     const struct part *part = segment->part;
     struct sample_name name;
-    (void)snprintf(name.text, sizeof(name.text), "%s: sample %" PRIu64, part->path, sample - segment->first);
+    sample -= segment->first;
     if (part->format->name_sample)
-        part->format->name_sample(part, segment->field, sample - segment->first, &name);
+        part->format->name_sample(part, segment->field, sample, &name);
+    else if (part->format->sample_path)
+        part->format->sample_path(part, sample, name.text, sizeof(name.text));
+    else
+        (void)snprintf(name.text, sizeof(name.text), "%s: sample %" PRIu64, part->path, sample);
     return name;
 }

@@ -34,10 +34,35 @@ static inline const struct segment *column_segment(const struct column *column, 
 
 #define SAMPLE_MAX_BYTES (UINT64_C(1) << 30)
 
+/* The bytes of one sample. Starts as zeros, and blob_clear follows. */
+struct blob {
+    const uint8_t *data; /* Valid until the next column_read with this blob or its reader. */
+    uint64_t bytes;
+    uint8_t *room;
+    uint64_t room_bytes;
+};
+
+void blob_clear(struct blob *blob);
+
 /* Reads the whole of a variable sample. -EBADMSG if it lacks this field or is over SAMPLE_MAX_BYTES.
  * reader_finish must follow, as after any fill. */
 int column_read(const struct column *column, uint64_t sample, struct reader *reader, struct blob *out,
                 struct error *err);
+
+/* Where one sample's field is, however it is stored. */
+struct place {
+    struct extent extent; /* Without `to`. With no file, it has only a size, and the bytes are at `data`. */
+    const uint8_t *data;
+    int64_t value; /* What `data` points to, for a computed sample. */
+};
+
+/* Loads the sample, as column_read does, only if it is a file of its own. -EBADMSG if it lacks the field. */
+int column_place(const struct column *column, uint64_t sample, struct reader *reader, struct place *out,
+                 struct error *err);
+
+/* Starts cold reads of the first `most_bytes` of each sample. `room` is for `count` extents. */
+void column_expect(const struct column *column, const uint64_t *samples, size_t count, uint64_t most_bytes,
+                   struct reader *reader, struct extent *room);
 
 /* Such as "/data/a.tar: member 0007.jpg" or "/data/cat/1.jpg". May read the file, so it is for failures. */
 struct sample_name column_name_sample(const struct column *column, uint64_t sample);

@@ -32,6 +32,11 @@ static inline bool cursor_skip(struct cursor *cursor, const char *text) {
            cursor_take(cursor, bytes);
 }
 
+static inline void cursor_skip_space(struct cursor *cursor) {
+    while (cursor_peek(cursor) > 0 && strchr(" \t\r\n", cursor_peek(cursor)))
+        cursor_take(cursor, 1);
+}
+
 /* An unsigned integer of up to 8 bytes, at any alignment. */
 static inline bool cursor_integer(struct cursor *cursor, unsigned bytes, bool big_endian, uint64_t *out) {
     const uint8_t *taken = cursor_take(cursor, bytes);

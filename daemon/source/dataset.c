@@ -9,17 +9,9 @@
 #include "daemon/json_list.h"
 #include "daemon/source/column.h"
 #include "daemon/source/guard.h"
-#include "daemon/source/source.h"
+#include "daemon/source/mix.h"
 
 #define DEFAULT_MAX_MAP_COUNT 65530U
-
-/* Fixed once open. */
-struct dataset {
-    struct source *sources;
-    size_t source_count;
-    struct column *columns;
-    size_t column_count;
-};
 
 static uint64_t max_map_count(void) {
     char text[32] = "";
@@ -41,25 +33,43 @@ int sources_init(struct error *err) {
     return guard_install(err);
 }
 
+struct column *dataset_new_column(struct dataset *dataset, const char *name, size_t segment_count) {
+    struct column *columns = reallocarray(dataset->columns, dataset->column_count + 1, sizeof(*columns));
+    if (!columns)
+        return NULL;
+    dataset->columns = columns;
+    struct column *column = &columns[dataset->column_count++];
+    *column = (struct column){.segments = calloc(segment_count, sizeof(*column->segments))};
+    memcpy(column->name, name, strlen(name));
+    return column->segments ? column : NULL;
+}
+
+void column_append(struct column *column, struct segment segment) {
+    const struct part_field *field = &segment.part->fields[segment.field];
+    column->segments[column->segment_count++] = segment;
+    column->type = field->array.type;
+    column->variable = field->storage == STORAGE_VARIABLE;
+    column->computed |= field->storage == STORAGE_COMPUTED;
+    column->pictures |= column->variable && segment.part->format == &folder_format;
+}
+
 static int dataset_add_column(struct dataset *dataset, const char *name, const struct source *source,
                               uint32_t field, const char *where, struct error *err) {
     if (!name[0] || strlen(name) >= PROTO_NAME_BYTES)
         return error_set(err, -EINVAL, "%s: a field's name must have 1 to %u bytes; rename it", where,
                          PROTO_NAME_BYTES - 1);
-    struct column *columns = reallocarray(dataset->columns, dataset->column_count + 1, sizeof(*columns));
-    if (!columns)
+    json_t *text = json_string(name);
+    json_decref(text);
+    if (!text)
+        return error_set(err, -EINVAL, "%s: the field's name \"%s\" is not UTF-8; rename it", where, name);
+    struct column *column = dataset_new_column(dataset, name, source->part_count);
+    if (!column)
         return error_no_memory(err);
-    dataset->columns = columns;
-    struct column *column = &columns[dataset->column_count++];
-    *column = (struct column){.type = source->parts[0].fields[field].array.type,
-                              .segments = calloc(source->part_count, sizeof(*column->segments)),
-                              .segment_count = source->part_count};
-    if (!column->segments)
-        return error_no_memory(err);
-    memcpy(column->name, name, strlen(name));
     uint64_t first = 0;
-    for (size_t i = 0; i < source->part_count; first += source->parts[i++].samples)
-        column->segments[i] = (struct segment){first, &source->parts[i], field};
+    for (const struct part *part = source->parts; part < source->parts + source->part_count; part++) {
+        column_append(column, (struct segment){first, part, source_field(source, part, field)});
+        first += part->samples;
+    }
     return 0;
 }
 
@@ -73,14 +83,19 @@ static int dataset_add_source(struct dataset *dataset, const char *name, const j
         return rc;
     const struct part *part = &source->parts[0];
     if (name && part->field_count != 1)
-        return error_set(err, -EINVAL, "%s: %s has %u fields; pick one, or give it as the whole of \"data\"",
-                         where, part->file->path, part->field_count);
+        return error_set(
+            err, -EINVAL,
+            "%s: %s has %u fields; give it as the whole of \"data\" or, of arrays, pick one with \"key\"",
+            where, part->path, part->field_count);
     if (source->samples != first->samples)
         return error_set(err, -EINVAL,
                          "%s (%s) has %" PRIu64 " samples, but \"%s\" (%s) has %" PRIu64
                          "; fields must be of equal length, so check that the files belong together",
-                         where, part->file->path, source->samples, dataset->columns[0].name,
-                         first->parts[0].file->path, first->samples);
+                         where, part->path, source->samples, dataset->columns[0].name, first->parts[0].path,
+                         first->samples);
+    dataset->samples = source->samples;
+    for (size_t i = 0; i < source->part_count && !dataset->classed; i++)
+        dataset->classed = source->parts[i].classes ? &source->parts[i] : NULL;
     for (uint32_t i = 0; i < part->field_count && rc == 0; i++) {
         const char *own_name = part->fields[i].name ? part->fields[i].name : "data";
         rc = dataset_add_column(dataset, name ? name : own_name, source, i, where, err);
@@ -90,8 +105,6 @@ static int dataset_add_source(struct dataset *dataset, const char *name, const j
 
 static int dataset_add_named(struct dataset *dataset, const json_t *data, const char *key,
                              const struct open_context *context, struct error *err) {
-    if (json_object_get(data, "mix"))
-        return error_set(err, -EINVAL, "%s.mix: \"mix\" is reserved and cannot name a field; rename it", key);
     if (json_object_size(data) > PROTO_MAX_FIELDS)
         return error_set(err, -EINVAL, "%s: has %zu fields, and the limit is %u; name only those you need",
                          key, json_object_size(data), PROTO_MAX_FIELDS);
@@ -107,20 +120,24 @@ static int dataset_add_named(struct dataset *dataset, const json_t *data, const 
     return 0;
 }
 
+int dataset_add_sources(struct dataset *dataset, const json_t *data, const char *key,
+                        const struct open_context *context, struct error *err) {
+    bool named =
+        json_object_size(data) > 0 && !json_object_get(data, "path") && !json_object_get(data, "mix");
+    dataset->sources = calloc(named ? json_object_size(data) : 1, sizeof(*dataset->sources));
+    if (!dataset->sources)
+        return error_no_memory(err);
+    return named ? dataset_add_named(dataset, data, key, context, err)
+                 : dataset_add_source(dataset, NULL, data, key, context, err);
+}
+
 int dataset_open(const json_t *data, const char *key, const struct open_context *context,
                  struct dataset **out, struct error *err) {
-    bool named = json_object_size(data) > 0 && !json_object_get(data, "path");
     struct dataset *dataset = calloc(1, sizeof(*dataset));
     if (!dataset)
         return error_no_memory(err);
-    int rc;
-    dataset->sources = calloc(named ? json_object_size(data) : 1, sizeof(*dataset->sources));
-    if (!dataset->sources)
-        rc = error_no_memory(err);
-    else if (named)
-        rc = dataset_add_named(dataset, data, key, context, err);
-    else
-        rc = dataset_add_source(dataset, NULL, data, key, context, err);
+    int rc = json_object_get(data, "mix") ? mix_open(dataset, data, key, context, err)
+                                          : dataset_add_sources(dataset, data, key, context, err);
     if (rc < 0)
         dataset_close(dataset);
     else
@@ -128,20 +145,29 @@ int dataset_open(const json_t *data, const char *key, const struct open_context 
     return rc;
 }
 
-void dataset_close(struct dataset *dataset) {
-    if (!dataset)
-        return;
+static void dataset_clear(struct dataset *dataset) {
     for (size_t i = 0; i < dataset->column_count; i++)
         free(dataset->columns[i].segments);
     for (size_t i = 0; i < dataset->source_count; i++)
         source_close(&dataset->sources[i]);
     free(dataset->columns);
     free(dataset->sources);
+}
+
+void dataset_close(struct dataset *dataset) {
+    if (!dataset)
+        return;
+    dataset_clear(dataset);
+    for (size_t i = 0; i < dataset->mix_count; i++) {
+        dataset_clear(&dataset->mix[i].dataset);
+        part_close(&dataset->mix[i].numbering);
+    }
+    free(dataset->mix);
     free(dataset);
 }
 
 uint64_t dataset_samples(const struct dataset *dataset) {
-    return dataset->sources[0].samples;
+    return dataset->samples;
 }
 
 const struct column *dataset_columns(const struct dataset *dataset, size_t *count) {
@@ -150,13 +176,19 @@ const struct column *dataset_columns(const struct dataset *dataset, size_t *coun
 }
 
 const json_t *dataset_classes(const struct dataset *dataset) {
-    return dataset->sources[0].parts[0].classes;
+    return dataset->classed ? dataset->classed->classes : NULL;
+}
+
+const struct dataset *dataset_mix_part(const struct dataset *dataset, size_t number) {
+    return number < dataset->mix_count ? &dataset->mix[number].dataset : NULL;
 }
 
 static json_t *column_describe(const struct column *column) {
     json_t *shape = json_array();
     for (uint32_t i = 0; i < column->type.ndim; i++)
         json_list_add(&shape, json_integer((json_int_t)column->type.shape[i]));
+    if (column->variable)
+        json_list_add(&shape, json_null());
     return json_pack("{s:s, s:s, s:I, s:s, s:o}", "name", column->name, "format",
                      column->segments[0].part->format->name, "files", (json_int_t)column->segment_count,
                      "dtype", dtype_name(column->type.dtype), "shape", shape);
@@ -166,5 +198,7 @@ json_t *dataset_describe(const struct dataset *dataset) {
     json_t *fields = json_array();
     for (size_t i = 0; i < dataset->column_count; i++)
         json_list_add(&fields, column_describe(&dataset->columns[i]));
-    return json_pack("{s:I, s:o}", "samples", (json_int_t)dataset_samples(dataset), "fields", fields);
+    json_t *classes = json_deep_copy(dataset_classes(dataset));
+    return json_pack(dataset->classed ? "{s:I, s:o, s:o}" : "{s:I, s:o}", "samples",
+                     (json_int_t)dataset->samples, "fields", fields, "classes", classes);
 }

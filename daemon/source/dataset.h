@@ -39,6 +39,10 @@ void dataset_close(struct dataset *dataset); /* Takes NULL. */
 
 uint64_t dataset_samples(const struct dataset *dataset);
 
+/* A part of a mix, whose samples are those of its parts joined end to end. NULL past the last, or if no mix.
+ */
+const struct dataset *dataset_mix_part(const struct dataset *dataset, size_t number);
+
 /* The names of the labels, in order, as a borrowed array of strings; or NULL. */
 const json_t *dataset_classes(const struct dataset *dataset);
 

@@ -1,5 +1,5 @@
 /* Hashes enough of a dataset to tell it from another. Saved states hold the result, so nothing here may
- * change. It sees samples as they are delivered, however they are stored or split among files. */
+ * change. It sees arrays as they are delivered, however they are stored or split among files. */
 #include <endian.h>
 #include <xxhash.h>
 
@@ -12,9 +12,9 @@
 #define PIECES 4U            /* which for a longer sample come in pieces. */
 #define PIECE_ALIGN_BYTES 32 /* The largest element. */
 
-static uint64_t hash_number(uint64_t hash, uint64_t number) {
+uint64_t digest_number(uint64_t digest, uint64_t number) {
     uint64_t little = htole64(number);
-    return XXH64(&little, sizeof(little), hash);
+    return XXH64(&little, sizeof(little), digest);
 }
 
 /* The `i`th of `count` points from 0 to `last`. */
@@ -25,8 +25,12 @@ static uint64_t spread(uint64_t last, uint64_t i, uint64_t count) {
 static int hash_sample(struct reader *reader, const struct column *column, uint64_t sample, uint64_t *hash,
                        struct error *err) {
     uint8_t bytes[PLACE_BYTES];
-    struct extent whole, pieces[PIECES];
-    column_locate(column, sample, &whole);
+    struct extent pieces[PIECES];
+    struct place place;
+    int rc = column_place(column, sample, reader, &place, err);
+    if (rc < 0)
+        return rc == -EBADMSG ? 0 : rc; /* A bad sample is for on_error to judge. */
+    struct extent whole = place.extent;
     size_t count = whole.bytes > PLACE_BYTES ? PIECES : 1;
     uint64_t piece_bytes = min_u64(whole.bytes, PLACE_BYTES) / count;
     for (size_t i = 0; i < count; i++) {
@@ -35,10 +39,13 @@ static int hash_sample(struct reader *reader, const struct column *column, uint6
         pieces[i].offset += i == PIECES - 1 ? skip_bytes : skip_bytes / PIECE_ALIGN_BYTES * PIECE_ALIGN_BYTES;
         pieces[i].bytes = piece_bytes;
         pieces[i].to = bytes + i * piece_bytes;
+        if (!whole.file)
+            memcpy(pieces[i].to, place.data + pieces[i].offset, piece_bytes);
     }
-    int rc = reader_fill(reader, pieces, count, NULL, err);
+    if (whole.file)
+        rc = reader_fill(reader, pieces, count, NULL, err);
     if (rc == 0)
-        *hash = XXH64(bytes, count * piece_bytes, hash_number(*hash, whole.bytes));
+        *hash = XXH64(bytes, count * piece_bytes, digest_number(*hash, whole.bytes));
     return rc;
 }
 
@@ -47,8 +54,11 @@ static int hash_column(struct reader *reader, const struct column *column, uint6
     const struct sample_type *type = &column->type;
     *hash = XXH64(dtype_name(type->dtype), strlen(dtype_name(type->dtype)), samples);
     for (uint32_t i = 0; i < type->ndim; i++)
-        *hash = hash_number(*hash, type->shape[i]);
-    uint64_t run = type->bytes ? max_u64(PLACE_BYTES / type->bytes, 1) : 1;
+        *hash = digest_number(*hash, type->shape[i]);
+    for (size_t i = 0; i < column->segment_count; i++)
+        if (column->segments[i].part->digest)
+            *hash = digest_number(*hash, column->segments[i].part->digest);
+    uint64_t run = type->bytes && !column->variable ? max_u64(PLACE_BYTES / type->bytes, 1) : 1;
     run = min_u64(min_u64(run, PLACE_SAMPLES), samples);
     uint64_t sample = 0;
     int rc = 0;
@@ -60,10 +70,8 @@ static int hash_column(struct reader *reader, const struct column *column, uint6
     return rc;
 }
 
-int dataset_fingerprint(struct dataset *dataset, uint64_t *out, struct error *err) {
-    struct reader *reader = reader_create();
-    if (!reader)
-        return error_no_memory(err);
+static int hash_columns(struct reader *reader, const struct dataset *dataset, uint64_t *out,
+                        struct error *err) {
     size_t count;
     const struct column *columns = dataset_columns(dataset, &count);
     int rc = 0;
@@ -72,6 +80,21 @@ int dataset_fingerprint(struct dataset *dataset, uint64_t *out, struct error *er
         uint64_t hash;
         rc = hash_column(reader, &columns[i], dataset_samples(dataset), &hash, err);
         *out += hash; /* A sum, since tools that rewrite JSON reorder its keys. */
+    }
+    return rc;
+}
+
+int dataset_fingerprint(struct dataset *dataset, uint64_t *out, struct error *err) {
+    struct reader *reader = reader_create();
+    if (!reader)
+        return error_no_memory(err);
+    *out = 0;
+    int rc = dataset_mix_part(dataset, 0) ? 0 : hash_columns(reader, dataset, out, err);
+    /* Part by part, lest a small one fall between the places. */
+    for (size_t i = 0; rc == 0 && dataset_mix_part(dataset, i); i++) {
+        uint64_t hash;
+        rc = hash_columns(reader, dataset_mix_part(dataset, i), &hash, err);
+        *out = digest_number(*out, hash);
     }
     rc = reader_finish(reader, rc, err);
     reader_destroy(reader);

@@ -1,17 +1,18 @@
 /* The table of formats, and the choice among them by a file's content. */
 #include "daemon/source/format.h"
 
+#include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "common/util.h"
 #include "daemon/keys.h"
 
 /* Asked in this order. Raw takes whatever has a "dtype", so it comes last. */
 static const struct format_ops *const formats[] = {
-    &memory_format,
-    &npy_format,
-    &idx_format,
-    &raw_format,
+    &memory_format, &npy_format,         &webdataset_format, &npz_format, &megatron_format,
+    &llmc_format,   &safetensors_format, &idx_format,        &raw_format,
 };
 
 static const struct format_ops *format_find(const struct part *part, const struct opening *opening) {
@@ -24,6 +25,12 @@ static const struct format_ops *format_find(const struct part *part, const struc
     return NULL;
 }
 
+/* Writes `path` less `cut_bytes` and with ".idx", and tells whether that exists. */
+static bool megatron_index_exists(const char *path, size_t cut_bytes, char index[PATH_MAX]) {
+    return snprintf(index, PATH_MAX, "%.*s.idx", (int)(strlen(path) - cut_bytes), path) < PATH_MAX &&
+           access(index, F_OK) == 0;
+}
+
 static int format_unknown(const struct opening *opening, struct error *err) {
     struct cursor head = opening->head;
     if (head.left_bytes == 0)
@@ -31,6 +38,17 @@ static int format_unknown(const struct opening *opening, struct error *err) {
     if (cursor_skip(&head, "version https://git-lfs"))
         return error_set(err, -EINVAL, "%s: is a Git LFS pointer, not the data; run git lfs pull",
                          opening->path);
+    if (cursor_skip(&head, "\xfd"
+                           "7zXZ") ||
+        cursor_skip(&head, "BZh") || cursor_skip(&head, "\x28\xb5\x2f\xfd"))
+        return error_set(err, -EINVAL,
+                         "%s: is compressed with xz, bzip2 or zstd, which allows no random access; unpack it",
+                         opening->path);
+    char index[PATH_MAX];
+    const char *dot = strrchr(opening->path, '.');
+    if (dot && strcmp(dot, ".bin") == 0 && megatron_index_exists(opening->path, strlen(dot), index))
+        return error_set(err, -EINVAL, "%s: has no header; if it is half of a Megatron pair, name %s",
+                         opening->path, index);
     if (cursor_skip(&head, "\x80") && cursor_peek(&head) >= 2 && cursor_peek(&head) <= 5)
         return error_set(err, -EINVAL,
                          "%s: is a pickle, which is never loaded; save the arrays with numpy.save",
@@ -46,7 +64,8 @@ static int format_check_options(const struct format_ops *format, const struct op
     if (!opening->options)
         return 0;
     int rc = keys_check(opening->options, opening->where, format->options, err);
-    if (rc < 0 && format != &raw_format && json_object_get(opening->options, "dtype"))
+    if (rc < 0 && format != &raw_format && format != &folder_format &&
+        json_object_get(opening->options, "dtype"))
         return error_set(
             err, rc,
             "%s.dtype: is for raw files, but %s is %s; to convert it, put \"dtype\" under \"fields\", "
@@ -55,23 +74,36 @@ static int format_check_options(const struct format_ops *format, const struct op
     return rc;
 }
 
-int part_open(struct part *part, struct file *file, const json_t *options, const char *where,
-              const struct open_context *context, struct error *err) {
-    *part = (struct part){.path = file->path, .file = file};
+/* A path that does not exist may be the prefix of a Megatron pair. */
+static int part_open_path(struct part *part, const struct opening *opening, struct error *err) {
+    char index[PATH_MAX];
+    int rc = file_open(opening->path, opening->context, &part->file, err);
+    if (rc == -ENOENT && megatron_index_exists(opening->path, 0, index))
+        return file_open(index, opening->context, &part->file, err);
+    if (rc == -EISDIR)
+        part->format = &folder_format;
+    return rc == -EISDIR ? 0 : rc;
+}
+
+int part_open(struct part *part, struct opening opening, struct error *err) {
     uint8_t head[FORMAT_HEAD_BYTES];
-    size_t head_bytes = min_u64(file->content->bytes, sizeof(head));
-    int rc = file_read(file, 0, head_bytes, head, err);
-    if (rc < 0)
-        return rc;
-    struct opening opening = {file->path, {head, head_bytes}, options, where, context};
-    part->format = format_find(part, &opening);
+    if (!part->file && part_open_path(part, &opening, err))
+        return err->code;
+    if (part->file) {
+        part->path = opening.path = part->file->path;
+        opening.head = (struct cursor){head, min_u64(part->file->content->bytes, sizeof(head))};
+        if (file_read(part->file, 0, opening.head.left_bytes, head, err))
+            return err->code;
+        part->format = format_find(part, &opening);
+    }
     if (!part->format) {
         /* A misspelt "dtype" is the likelier fault. */
-        rc = format_check_options(&raw_format, &opening, err);
+        int rc = format_check_options(&raw_format, &opening, err);
         return rc < 0 ? rc : format_unknown(&opening, err);
     }
-    rc = format_check_options(part->format, &opening, err);
-    return rc < 0 ? rc : part->format->open(part, &opening, err);
+    if (format_check_options(part->format, &opening, err) || part->format->open(part, &opening, err))
+        return err->code;
+    return window_apply(part, &opening, err);
 }
 
 void part_close(struct part *part) {
@@ -86,32 +118,37 @@ void part_close(struct part *part) {
     file_close(part->file);
 }
 
-int part_add_array(struct part *part, const char *name, const struct array *array, struct file *unpacked,
+int part_add_field(struct part *part, const char *name, enum storage storage, enum dtype dtype,
                    struct error *err) {
     struct part_field *fields = reallocarray(part->fields, part->field_count + 1, sizeof(*fields));
-    if (!fields) {
-        file_close(unpacked);
+    if (!fields)
         return error_no_memory(err);
-    }
     part->fields = fields;
     struct part_field *field = &fields[part->field_count++];
-    *field = (struct part_field){.name = name ? strdup(name) : NULL, .file = unpacked, .array = *array};
-    if (name && !field->name)
-        return error_no_memory(err);
+    *field = (struct part_field){.storage = storage,
+                                 .name = name ? strdup(name) : NULL,
+                                 .array.type = {.dtype = dtype, .bytes = dtype_bytes(dtype)}};
+    return name && !field->name ? error_no_memory(err) : 0;
+}
+
+int part_add_array(struct part *part, const char *name, const struct array *array, struct file *unpacked,
+                   struct error *err) {
+    if (part_add_field(part, name, STORAGE_FIXED, array->type.dtype, err)) {
+        file_close(unpacked);
+        return err->code;
+    }
+    struct part_field *field = &part->fields[part->field_count - 1];
+    field->file = unpacked;
+    field->array = *array;
+    field->stride_bytes = array->type.bytes;
     part->samples = array->samples;
     const struct file *file = unpacked ? unpacked : part->file;
     return array_check_fits(array, file->content->bytes, file->path, err);
 }
 
-int blob_resize(struct blob *blob, uint64_t bytes, struct error *err) {
-    if (bytes >= blob->capacity_bytes) {
-        free(blob->data);
-        uint64_t capacity_bytes = bytes + bytes / 4 + 1;
-        *blob = (struct blob){.data = malloc(capacity_bytes)};
-        if (!blob->data)
-            return error_no_memory(err);
-        blob->capacity_bytes = capacity_bytes;
-    }
-    blob->bytes = bytes;
-    return 0;
+uint32_t part_field_named(const struct part *part, const char *name) {
+    for (uint32_t i = 0; i < part->field_count; i++)
+        if (part->fields[i].name && strcmp(part->fields[i].name, name) == 0)
+            return i;
+    return PART_NO_FIELD;
 }

@@ -5,22 +5,17 @@
 #pragma once
 
 #include "daemon/source/cursor.h"
+#include "daemon/source/documents.h"
 #include "daemon/source/reader.h"
 
 #define FORMAT_HEAD_BYTES 512U
-
 #define PART_NO_FIELD UINT32_MAX
+#define WINDOW_OPTIONS "window", "overlap" /* A format that lists them gets window_apply. */
 
 enum storage {
     STORAGE_FIXED,    /* Samples of one shape, which part_locate finds. */
-    STORAGE_VARIABLE, /* Any number of elements a sample, which `find` or `load` gives. */
+    STORAGE_VARIABLE, /* Any number of elements a sample, which `find` or `sample_path` gives. */
     STORAGE_COMPUTED, /* One int64 a sample, which `compute` gives. */
-};
-
-/* A buffer that grows to the largest sample it has held. Starts as zeros; free `data` at the end. */
-struct blob {
-    uint8_t *data;
-    uint64_t bytes, capacity_bytes;
 };
 
 /* A file and a sample in it, for messages. The result lives until the end of the full expression. */
@@ -30,9 +25,10 @@ struct sample_name {
 
 struct part_field {
     enum storage storage;
-    char *name;         /* Owned. NULL for a format's only field. */
-    struct file *file;  /* Owned: an unpacked member or a second file. NULL means the part's. */
-    struct array array; /* A format with `locate` need only set the type. */
+    char *name;            /* Owned. NULL for a format's only field. */
+    struct file *file;     /* Owned: an unpacked member or a second file. NULL means the part's. */
+    struct array array;    /* Unless fixed, only the type of one element. */
+    uint64_t stride_bytes; /* From one sample to the next; less than a sample where windows overlap. */
 };
 
 /* Fixed once open, and then read by any thread. */
@@ -40,11 +36,16 @@ struct part {
     const struct format_ops *format;
     const char *path;
     struct file *file; /* NULL for a folder. */
-    void *state;       /* The format's. */
-    json_t *classes;   /* Owned: the names of its labels, or NULL. */
     uint64_t samples;
     struct part_field *fields;
     uint32_t field_count;
+    bool picked; /* Its one field was chosen by "key", so its name need not be that of other parts. */
+
+    /* The rest may be left zero. */
+    void *state;                       /* The format's. */
+    json_t *classes;                   /* Owned: the names of its labels. */
+    const struct documents *documents; /* Where they start among its tokens. */
+    uint64_t digest;                   /* Of its index or listing, for the fingerprint. */
 };
 
 /* What a format is shown of a path. */
@@ -66,29 +67,27 @@ struct format_ops {
     /* Sets the part's samples and fields. part_close frees a half-built part. */
     int (*open)(struct part *part, const struct opening *opening, struct error *err);
 
-    /* Says where a field of a sample lies: all of `out` but `to`. No I/O. If NULL, the samples are those of
-     * the field's array. Windows, documents and archive members are other answers to this question. */
-    void (*locate)(const struct part *part, uint32_t field, uint64_t sample, struct extent *out);
+    /* The rest is optional, and needed only by fields that are not fixed. The first four do no I/O. */
+    void (*find)(const struct part *part, uint32_t field, uint64_t sample, struct extent *out);
+    int64_t (*compute)(const struct part *part, uint32_t field, uint64_t sample);
+    /* In place of `find`, where each sample is a file of its own. */
+    void (*sample_path)(const struct part *part, uint64_t sample, char *path, size_t path_bytes);
 
-    /* The rest is optional, for formats whose fields are not STORAGE_FIXED. A sample that lacks the field, as
-     * each lacks PART_NO_FIELD, gives -EBADMSG. `find` is like `locate`. */
-    int (*find)(const struct part *part, uint32_t field, uint64_t sample, struct extent *out,
-                struct error *err);
-    int (*compute)(const struct part *part, uint32_t field, uint64_t sample, int64_t *out, struct error *err);
-    /* In place of `find` where each sample is a file: reads at most `most_bytes`, and gives its whole size.
-     */
-    int (*load)(const struct part *part, uint64_t sample, struct reader *reader, uint64_t most_bytes,
-                struct blob *out, uint64_t *file_bytes, struct error *err);
-    /* If NULL, a sample goes by its file and number. May read the file. */
+    /* If present, samples and whole parts may lack a field, and `refuse` then explains, with -EBADMSG. */
+    bool (*has)(const struct part *part, uint32_t field, uint64_t sample);
+    int (*refuse)(const struct part *part, uint32_t field, uint64_t sample, struct error *err);
+
+    /* If absent, a sample goes by its path, or by its file and number. */
     void (*name_sample)(const struct part *part, uint32_t field, uint64_t sample, struct sample_name *out);
     void (*close)(struct part *part);
 };
 
-extern const struct format_ops idx_format, memory_format, npy_format, raw_format;
+extern const struct format_ops folder_format, idx_format, llmc_format, megatron_format, memory_format,
+    npy_format, npz_format, raw_format, safetensors_format, webdataset_format;
 
-/* Takes over `file`, even if it fails, and finds its format. part_close follows in either case. */
-int part_open(struct part *part, struct file *file, const json_t *options, const char *where,
-              const struct open_context *context, struct error *err);
+/* Given the path and the options, opens a file or folder and finds its format. `part` starts as zeros, but
+ * for the file of an array in memory. part_close follows whatever the result. */
+int part_open(struct part *part, struct opening opening, struct error *err);
 void part_close(struct part *part);
 
 /* For `open`: adds a field whose samples are those of `array`, which must lie within `unpacked` or, if that
@@ -96,23 +95,42 @@ void part_close(struct part *part);
 int part_add_array(struct part *part, const char *name, const struct array *array, struct file *unpacked,
                    struct error *err);
 
-/* Makes room for `bytes` and sets that size. What it held is lost. */
-int blob_resize(struct blob *blob, uint64_t bytes, struct error *err);
+/* Adds a field of any other kind. */
+int part_add_field(struct part *part, const char *name, enum storage storage, enum dtype dtype,
+                   struct error *err);
 
+/* The field's number, or PART_NO_FIELD. */
+uint32_t part_field_named(const struct part *part, const char *name);
+
+int window_apply(struct part *part, const struct opening *opening, struct error *err);
+
+/* For a fixed field. Sets all of `out` but `to`. */
 static inline void part_locate(const struct part *part, uint32_t field, uint64_t sample, struct extent *out) {
-    if (part->format->locate) {
-        part->format->locate(part, field, sample, out);
-        return;
-    }
-    const struct array *array = &part->fields[field].array;
-    out->file = part->fields[field].file ? part->fields[field].file : part->file;
-    out->offset = array->offset + sample * array->type.bytes;
-    out->bytes = array->type.bytes;
-    out->encoded = array->swapped || array->fortran ? array : NULL;
+    const struct part_field *own = &part->fields[field];
+    out->file = own->file ? own->file : part->file;
+    out->offset = own->array.offset + sample * own->stride_bytes;
+    out->bytes = own->array.type.bytes;
+    out->encoded = own->array.swapped || own->array.fortran ? &own->array : NULL;
 }
 
-/* The header parsers. Each takes the first bytes of a file, does no I/O, and uses `path` only in messages. */
+/* One step of a part's digest. Saved states hold the result, so it never changes. */
+uint64_t digest_number(uint64_t digest, uint64_t number);
+
+/* The header parsers. Each takes the first bytes of a file, does no I/O, and uses `path` only in messages.
+ * Those of tar and zip are in tar.h and zip.h. */
 #define NPY_MAX_HEADER_BYTES (64U << 10)
 int npy_parse(struct cursor bytes, const char *path, struct array *out, struct error *err);
 int idx_parse(struct cursor bytes, const char *path, struct array *out, struct error *err);
+int llmc_parse(struct cursor bytes, const char *path, struct array *out, struct error *err);
 int memory_parse(struct cursor bytes, const char *path, struct array *out, struct error *err);
+
+struct megatron_header {
+    enum dtype dtype;
+    uint64_t sequences, bounds;
+};
+int megatron_parse(struct cursor bytes, uint64_t file_bytes, const char *path, struct megatron_header *out,
+                   struct error *err);
+
+/* One entry of the JSON header. The array's offset counts from the start of the data. */
+int safetensors_parse(const json_t *tensor, uint64_t data_bytes, const char *label, struct array *out,
+                      struct error *err);

@@ -1,6 +1,7 @@
 /* IDX, the format of MNIST, plain or gzipped: a type, dimensions and elements, all big-endian. */
 #include "common/util.h"
 #include "daemon/source/format.h"
+#include "daemon/source/tar.h"
 #include "daemon/source/unpack.h"
 
 static bool idx_magic(struct cursor *bytes, enum dtype *dtype, uint64_t *ndim) {
@@ -59,6 +60,12 @@ static int idx_open_gzipped(struct part *part, const struct opening *opening, st
     struct array array;
     struct file *unpacked = NULL;
     int rc = unpack_head(&packed, head, &head_bytes, err);
+    if (rc == 0 && tar_recognise((struct cursor){head, head_bytes}))
+        return error_set(
+            err, -EINVAL,
+            "%s: is a gzipped tar, which allows no random access; unpack it with gunzip and name "
+            "the .tar",
+            opening->path);
     if (rc == 0)
         rc = idx_parse((struct cursor){head, head_bytes}, opening->path, &array, err);
     if (rc == 0)

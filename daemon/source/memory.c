@@ -28,6 +28,6 @@ static int memory_open(struct part *part, const struct opening *opening, struct 
 }
 
 const struct format_ops memory_format = {.name = "memory",
-                                         .options = (const char *const[]){"path", NULL},
+                                         .options = (const char *const[]){"path", WINDOW_OPTIONS, NULL},
                                          .probe = memory_probe,
                                          .open = memory_open};

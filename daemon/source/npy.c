@@ -13,13 +13,8 @@ struct npy_header {
     bool has_descr, has_order, has_shape;
 };
 
-static void skip_space(struct cursor *text) {
-    while (cursor_peek(text) > 0 && strchr(" \t\r\n", cursor_peek(text)))
-        cursor_take(text, 1);
-}
-
 static bool take_token(struct cursor *text, const char *token) {
-    skip_space(text);
+    cursor_skip_space(text);
     return cursor_skip(text, token);
 }
 
@@ -183,5 +178,7 @@ static int npy_open(struct part *part, const struct opening *opening, struct err
     return rc < 0 ? rc : part_add_array(part, NULL, &array, NULL, err);
 }
 
-const struct format_ops npy_format = {
-    .name = "npy", .options = (const char *const[]){"path", NULL}, .probe = npy_probe, .open = npy_open};
+const struct format_ops npy_format = {.name = "npy",
+                                      .options = (const char *const[]){"path", WINDOW_OPTIONS, NULL},
+                                      .probe = npy_probe,
+                                      .open = npy_open};

@@ -10,6 +10,7 @@
 
 #include "common/util.h"
 #include "daemon/source/cursor.h"
+#include "daemon/source/grow.h"
 
 #define DIGITS "0123456789"
 #define MAX_RANGES 8U
@@ -55,14 +56,8 @@ static int too_many(const char *path, struct error *err) {
 static int paths_add(struct paths *paths, const char *path, struct error *err) {
     if (paths->count == PATHS_MAX)
         return too_many(path, err);
-    if (paths->count == paths->capacity) {
-        size_t capacity = max_u64(2 * paths->capacity, 16);
-        char **names = reallocarray(paths->names, capacity, sizeof(*names));
-        if (!names)
-            return error_no_memory(err);
-        paths->names = names;
-        paths->capacity = capacity;
-    }
+    if (!grow_array(paths->names, paths->capacity, paths->count + 1))
+        return error_no_memory(err);
     paths->names[paths->count] = strdup(path);
     if (!paths->names[paths->count])
         return error_no_memory(err);

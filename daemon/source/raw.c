@@ -62,8 +62,8 @@ static int raw_open(struct part *part, const struct opening *opening, struct err
     return part_add_array(part, NULL, &array, NULL, err);
 }
 
-const struct format_ops raw_format = {.name = "raw",
-                                      .options =
-                                          (const char *const[]){"path", "dtype", "shape", "offset", NULL},
-                                      .probe = raw_probe,
-                                      .open = raw_open};
+const struct format_ops raw_format = {
+    .name = "raw",
+    .options = (const char *const[]){"path", "dtype", "shape", "offset", WINDOW_OPTIONS, NULL},
+    .probe = raw_probe,
+    .open = raw_open};

@@ -1,9 +1,9 @@
 /* Walks a source's JSON (a path, a list, or an object with options) and opens each file that it names. */
 #include "daemon/source/source.h"
 
-#include <stdlib.h>
-
-#include "common/util.h"
+#include "daemon/keys.h"
+#include "daemon/source/grow.h"
+#include "daemon/source/parallel.h"
 #include "daemon/source/paths.h"
 
 #define MAX_NESTING 8U
@@ -13,86 +13,35 @@ struct walk {
     const char *where;
     const struct open_context *context;
     struct error *err;
+    struct paths paths;
+    const json_t **options; /* For each path. */
+    size_t options_capacity;
 };
-
-static int parts_agree(const struct part *first, const struct part *part, struct error *err) {
-    if (part->field_count != first->field_count)
-        return error_set(err, -EINVAL, "%s: has %u fields, but %s has %u; the files of a source must agree",
-                         part->file->path, part->field_count, first->file->path, first->field_count);
-    for (uint32_t i = 0; i < part->field_count; i++) {
-        const struct sample_type *type = &part->fields[i].array.type, *wanted = &first->fields[i].array.type;
-        if (!sample_type_equal(type, wanted))
-            return error_set(
-                err, -EINVAL,
-                "%s: has samples of %s, but %s has %s; the files of a source must agree in dtype "
-                "and shape",
-                part->file->path, sample_type_format(type).text, first->file->path,
-                sample_type_format(wanted).text);
-    }
-    return 0;
-}
-
-/* Takes over `file`. */
-static int walk_file(const struct walk *walk, struct file *file, const json_t *options) {
-    struct source *source = walk->source;
-    if (source->part_count == source->capacity) {
-        size_t capacity = max_u64(2 * source->capacity, 1);
-        struct part *parts = reallocarray(source->parts, capacity, sizeof(*parts));
-        if (!parts) {
-            file_close(file);
-            return error_no_memory(walk->err);
-        }
-        source->parts = parts;
-        source->capacity = capacity;
-    }
-    struct part *part = &source->parts[source->part_count++];
-    int rc = part_open(part, file, options, walk->where, walk->context, walk->err);
-    if (rc == 0)
-        rc = parts_agree(&source->parts[0], part, walk->err);
-    if (rc < 0)
-        return rc;
-    if (part->samples > INT64_MAX - source->samples)
-        return error_set(walk->err, -EINVAL,
-                         "%s: brings the samples past the limit of 2^63; check its header", file->path);
-    source->samples += part->samples;
-    return 0;
-}
 
 static bool is_memory(const char *path, uint64_t *number) {
     struct cursor text = {(const uint8_t *)path, strlen(path)};
     return cursor_skip(&text, "memory:") && cursor_decimal(&text, number) && text.left_bytes == 0;
 }
 
-static int walk_memory(const struct walk *walk, const char *name, uint64_t number, const json_t *options) {
-    if (number >= walk->context->array_count)
+static int walk_pattern(struct walk *walk, const char *pattern, const json_t *options) {
+    uint64_t number;
+    size_t first = walk->paths.count;
+    bool memory = is_memory(pattern, &number);
+    if (memory && number >= walk->context->array_count)
         return error_set(walk->err, -EINVAL,
                          "%s: names %s, but %zu arrays came with the spec; pass it, or write ./%s for a file",
-                         walk->where, name, walk->context->array_count, name);
-    struct file *file = NULL;
-    int rc = file_open_memory(name, walk->context->arrays[number], &file, walk->err);
-    return rc < 0 ? rc : walk_file(walk, file, options);
-}
-
-static int walk_pattern(const struct walk *walk, const char *pattern, const json_t *options) {
-    uint64_t number;
-    if (is_memory(pattern, &number))
-        return walk_memory(walk, pattern, number, options);
-    struct paths paths = {0};
-    int rc = paths_expand(&paths, walk->context->directory, pattern, walk->err);
-    for (size_t i = 0; i < paths.count && rc == 0; i++) {
-        struct file *file = NULL;
-        rc = open_context_step(walk->context, "opening files", i, paths.count, walk->err);
-        if (rc == 0)
-            rc = file_open(paths.names[i], walk->context, &file, walk->err);
-        if (rc == 0)
-            rc = walk_file(walk, file, options);
-    }
-    paths_clear(&paths);
-    return rc;
+                         walk->where, pattern, walk->context->array_count, pattern);
+    if (paths_expand(&walk->paths, memory ? "" : walk->context->directory, pattern, walk->err))
+        return walk->err->code;
+    if (!grow_array(walk->options, walk->options_capacity, walk->paths.count))
+        return error_no_memory(walk->err);
+    for (size_t i = first; i < walk->paths.count; i++)
+        walk->options[i] = options;
+    return 0;
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): at most MAX_NESTING deep.
-static int walk_value(const struct walk *walk, const json_t *value, const json_t *options, unsigned depth) {
+static int walk_value(struct walk *walk, const json_t *value, const json_t *options, unsigned depth) {
     if (depth > MAX_NESTING)
         return error_set(walk->err, -EINVAL, "%s: is nested more than %u deep; use one flat list",
                          walk->where, MAX_NESTING);
@@ -100,6 +49,9 @@ static int walk_value(const struct walk *walk, const json_t *value, const json_t
         return walk_pattern(walk, json_string_value(value), options);
     if (!options && json_object_get(value, "path"))
         return walk_value(walk, json_object_get(value, "path"), value, depth + 1);
+    if (json_object_get(value, "mix"))
+        return error_set(walk->err, -EINVAL,
+                         "%s: is a mix, which can only be the whole of \"data\"; move it up", walk->where);
     if (json_array_size(value) == 0)
         return error_set(walk->err, -EINVAL,
                          "%s: names no file; give a path, a list of paths, or an object with \"path\"",
@@ -110,10 +62,132 @@ static int walk_value(const struct walk *walk, const json_t *value, const json_t
     return rc;
 }
 
+static int walk_open(void *user, size_t i, const struct open_context *context, struct error *err) {
+    const struct walk *walk = user;
+    struct part *part = &walk->source->parts[i];
+    struct opening opening = {
+        .path = walk->paths.names[i], .options = walk->options[i], .where = walk->where, .context = context};
+    uint64_t number;
+    if (is_memory(opening.path, &number) &&
+        file_open_memory(opening.path, context->arrays[number], &part->file, err))
+        return err->code;
+    return part_open(part, opening, err);
+}
+
+uint32_t source_field(const struct source *source, const struct part *part, uint32_t field) {
+    const struct part *first = &source->parts[0];
+    const char *name = first->fields[field].name;
+    if (first->field_count == 1 && part->field_count == 1 &&
+        (!name || !part->fields[0].name || first->picked || part->picked))
+        return 0;
+    return name ? part_field_named(part, name) : PART_NO_FIELD;
+}
+
+/* Gives `to` the fields of `from` that it lacks, if its samples may lack fields. */
+static int part_adopt_fields(struct part *to, const struct part *from, struct error *err) {
+    for (uint32_t i = 0; to->format->has && to->format == from->format && i < from->field_count; i++) {
+        const struct part_field *field = &from->fields[i];
+        if (part_field_named(to, field->name) != PART_NO_FIELD)
+            continue;
+        if (to->field_count == PROTO_MAX_FIELDS)
+            return error_set(err, -EINVAL,
+                             "%s: its field \"%s\" is past the limit of %u; take the dots out of the keys",
+                             from->path, field->name, PROTO_MAX_FIELDS);
+        if (part_add_field(to, field->name, field->storage, field->array.type.dtype, err))
+            return err->code;
+    }
+    return 0;
+}
+
+static int part_agrees(const struct source *source, const struct part *part, struct error *err) {
+    const struct part *first = &source->parts[0];
+    if (part->field_count != first->field_count)
+        return error_set(err, -EINVAL, "%s: has %u fields, but %s has %u; the files of a source must agree",
+                         part->path, part->field_count, first->path, first->field_count);
+    for (uint32_t i = 0; i < first->field_count; i++) {
+        uint32_t own = source_field(source, part, i);
+        if (own == PART_NO_FIELD)
+            return error_set(err, -EINVAL,
+                             "%s: has no field \"%s\", as %s has; the files of a source must agree",
+                             part->path, first->fields[i].name, first->path);
+        if (fields_agree(part, own, first, i, "the files of a source", err))
+            return err->code;
+    }
+    return classes_agree(part, first, err);
+}
+
+static struct sample_type_text field_format(const struct part_field *field) {
+    struct sample_type_text out = sample_type_format(&field->array.type);
+    if (field->storage == STORAGE_VARIABLE)
+        memcpy(strchr(out.text, '['), "[any length]", sizeof("[any length]"));
+    return out;
+}
+
+int fields_agree(const struct part *part, uint32_t field, const struct part *other, uint32_t other_field,
+                 const char *who, struct error *err) {
+    const struct part_field *a = &part->fields[field], *b = &other->fields[other_field];
+    if (sample_type_equal(&a->array.type, &b->array.type) &&
+        (a->storage == STORAGE_VARIABLE) == (b->storage == STORAGE_VARIABLE))
+        return 0;
+    return error_set(err, -EINVAL, "%s: has samples of %s, but %s has %s; %s must agree in dtype and shape",
+                     part->path, field_format(a).text, other->path, field_format(b).text, who);
+}
+
+int classes_agree(const struct part *part, const struct part *other, struct error *err) {
+    if (!part->classes || !other->classes || json_equal(part->classes, other->classes))
+        return 0;
+    return error_set(
+        err, -EINVAL,
+        "%s: has other classes than %s, so their labels would not agree; give both the same \"classes\"",
+        part->path, other->path);
+}
+
+static int source_join(struct source *source, struct error *err) {
+    struct part *first = &source->parts[0], *end = first + source->part_count;
+    for (struct part *part = first + 1; part < end; part++)
+        if (part_adopt_fields(first, part, err))
+            return err->code;
+    for (struct part *part = first; part < end; part++) {
+        if (part_adopt_fields(part, first, err) || part_agrees(source, part, err))
+            return err->code;
+        if (part->samples > INT64_MAX - source->samples)
+            return error_set(err, -EINVAL, "%s: brings the samples past the limit of 2^63; check its header",
+                             part->path);
+        source->samples += part->samples;
+    }
+    if (!first->field_count)
+        return error_set(
+            err, -EINVAL,
+            "%s: holds no samples; a tar's members need names like KEY.EXTENSION, and no part of their "
+            "paths may start with a dot",
+            first->path);
+    return 0;
+}
+
+static int walk_open_all(struct walk *walk) {
+    struct source *source = walk->source;
+    source->parts = calloc(walk->paths.count, sizeof(*source->parts));
+    if (!source->parts)
+        return error_no_memory(walk->err);
+    source->part_count = walk->paths.count;
+    if (parallel_run(source->part_count, walk_open, walk, walk->context, "opening files", walk->err) ||
+        source_join(source, walk->err))
+        return walk->err->code;
+    if (!source->samples && keys_get(walk->options[0], "window"))
+        return error_set(walk->err, -EINVAL, "%s: has fewer tokens than one window; lower %s.window",
+                         source->parts[0].path, walk->where);
+    return 0;
+}
+
 int source_open(struct source *source, const json_t *spec, const char *where,
                 const struct open_context *context, struct error *err) {
-    struct walk walk = {source, where, context, err};
-    return walk_value(&walk, spec, NULL, 0);
+    struct walk walk = {.source = source, .where = where, .context = context, .err = err};
+    int rc = walk_value(&walk, spec, NULL, 0);
+    if (rc == 0)
+        rc = walk_open_all(&walk);
+    paths_clear(&walk.paths);
+    free(walk.options);
+    return rc;
 }
 
 void source_close(struct source *source) {

@@ -7,7 +7,7 @@
 
 struct source {
     struct part *parts; /* At least one, once open. */
-    size_t part_count, capacity;
+    size_t part_count;
     uint64_t samples;
 };
 
@@ -15,3 +15,11 @@ struct source {
 int source_open(struct source *source, const json_t *spec, const char *where,
                 const struct open_context *context, struct error *err);
 void source_close(struct source *source);
+
+/* The number that one of the source's parts has for a field of its first part. */
+uint32_t source_field(const struct source *source, const struct part *part, uint32_t field);
+
+/* Each fails unless the two parts can be joined in that respect. `who` is what they are, for the message. */
+int fields_agree(const struct part *part, uint32_t field, const struct part *other, uint32_t other_field,
+                 const char *who, struct error *err);
+int classes_agree(const struct part *part, const struct part *other, struct error *err);

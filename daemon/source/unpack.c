@@ -6,6 +6,7 @@
 
 #include "common/text.h"
 #include "common/util.h"
+#include "daemon/budget.h"
 
 #define STEP_BYTES (4 * MIB)
 #define DEFLATE_MAX_RATIO 1032U
@@ -84,6 +85,7 @@ int unpack_head(const struct packed *packed, uint8_t *out, size_t *bytes, struct
 
 static int inflater_read_all(struct inflater *inflater, uint8_t *out, uint64_t bytes,
                              const struct open_context *context, struct error *err) {
+    uLong crc = 0;
     for (uint64_t done = 0; done < bytes;) {
         size_t step_bytes = min_u64(bytes - done, STEP_BYTES);
         int rc = open_context_step(context, "unpacking", done, bytes, err);
@@ -93,6 +95,8 @@ static int inflater_read_all(struct inflater *inflater, uint8_t *out, uint64_t b
             return rc;
         if (step_bytes == 0)
             return unpack_damaged(inflater->packed, "truncated", err);
+        if (!inflater->packed->gzip)
+            crc = crc32_z(crc, out + done, step_bytes);
         done += step_bytes;
     }
     /* Reading on to the end is also what checks the checksum. */
@@ -101,7 +105,7 @@ static int inflater_read_all(struct inflater *inflater, uint8_t *out, uint64_t b
     int rc = inflater_read(inflater, &extra, &extra_bytes, err);
     if (rc == 0 && extra_bytes)
         return unpack_damaged(inflater->packed, "longer than its header says", err);
-    return rc;
+    return rc == 0 && crc != inflater->packed->crc ? unpack_damaged(inflater->packed, "damaged", err) : rc;
 }
 
 static int unpack_load(struct content *content, const struct packed *packed, uint64_t bytes,
@@ -126,6 +130,23 @@ static int unpack_load(struct content *content, const struct packed *packed, uin
     return 0;
 }
 
+static int unpack_within_budget(struct content *content, const struct packed *packed, uint64_t bytes,
+                                const struct open_context *context, struct error *err) {
+    if (!budget_reserve(&host_budget, bytes))
+        return error_set(
+            err, -ENOMEM,
+            "%s: unpacks to %s, but the daemon's budget allows %s and %s are in use; unpack it on "
+            "disk and name the result, or raise host_budget_bytes",
+            packed->file->path, text_size(bytes).text, text_size(atomic_load(&host_budget.limit_bytes)).text,
+            text_size(atomic_load(&host_budget.used_bytes)).text);
+    int rc = unpack_load(content, packed, bytes, context, err);
+    if (rc == 0)
+        content->reserved_bytes = bytes;
+    else
+        budget_return(&host_budget, bytes);
+    return rc;
+}
+
 int unpack_file(const struct packed *packed, uint64_t bytes, const struct open_context *context,
                 struct file **out, struct error *err) {
     if (bytes > UNPACK_MAX_BYTES)
@@ -141,7 +162,7 @@ int unpack_file(const struct packed *packed, uint64_t bytes, const struct open_c
     struct content *content = file->content;
     pthread_mutex_lock(&content->load_lock);
     if (!content->loaded)
-        rc = unpack_load(content, packed, bytes, context, err);
+        rc = unpack_within_budget(content, packed, bytes, context, err);
     else if (content->bytes != bytes)
         rc = unpack_damaged(packed, "not of the size that its header says", err);
     pthread_mutex_unlock(&content->load_lock);

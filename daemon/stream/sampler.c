@@ -1,4 +1,4 @@
-/* Says which sample stands at each position of each epoch: the shuffle over the spec's subset. */
+/* Says which sample stands at each position of each epoch: the shuffle over the spec's subset or mix. */
 #include "daemon/stream/sampler.h"
 
 #include <stdlib.h>
@@ -6,11 +6,13 @@
 
 #include "daemon/order/random.h"
 #include "daemon/order/shuffle.h"
+#include "daemon/stream/mixer.h"
 #include "daemon/stream/subset.h"
 
 /* Fixed at create. */
 struct sampler {
-    struct subset *subset;
+    struct subset *subset; /* One of these two is set. */
+    struct mixer *mixer;
     uint64_t seed;
     bool shuffle;
 };
@@ -21,7 +23,9 @@ int sampler_create(const struct spec *spec, const struct dataset *dataset, const
     if (!sampler)
         return error_no_memory(err);
     *sampler = (struct sampler){.seed = spec->seed, .shuffle = spec->shuffle};
-    int rc = subset_create(spec->subset, "subset", dataset_samples(dataset), context, &sampler->subset, err);
+    int rc = dataset_mix_part(dataset, 0) ? mixer_create(spec, dataset, context, &sampler->mixer, err)
+                                          : subset_create(spec->subset, "subset", dataset_samples(dataset),
+                                                          context, &sampler->subset, err);
     if (rc < 0) {
         sampler_destroy(sampler);
         return rc;
@@ -34,15 +38,16 @@ void sampler_destroy(struct sampler *sampler) {
     if (!sampler)
         return;
     subset_destroy(sampler->subset);
+    mixer_destroy(sampler->mixer);
     free(sampler);
 }
 
 uint64_t sampler_epoch_samples(const struct sampler *sampler) {
-    return subset_size(sampler->subset);
+    return sampler->mixer ? mixer_epoch_size(sampler->mixer) : subset_size(sampler->subset);
 }
 
 uint64_t sampler_fingerprint(const struct sampler *sampler) {
-    return subset_fingerprint(sampler->subset);
+    return sampler->mixer ? mixer_fingerprint(sampler->mixer) : subset_fingerprint(sampler->subset);
 }
 
 int sampler_draw(struct sampler *sampler, struct collate_scratch *scratch, uint64_t epoch,
@@ -51,7 +56,7 @@ int sampler_draw(struct sampler *sampler, struct collate_scratch *scratch, uint6
     assert(count <= COLLATE_MAX_ROWS);
     uint64_t places[COLLATE_MAX_ROWS];
     if (sampler->shuffle) {
-        struct shuffle shuffle = shuffle_make(subset_size(sampler->subset),
+        struct shuffle shuffle = shuffle_make(sampler_epoch_samples(sampler),
                                               random_epoch_key(sampler->seed, RANDOM_SHUFFLE, epoch));
         shuffle_apply(&shuffle, positions, count, places);
     } else {
@@ -60,5 +65,7 @@ int sampler_draw(struct sampler *sampler, struct collate_scratch *scratch, uint6
     uint64_t rows_key = random_epoch_key(sampler->seed, RANDOM_ROWS, epoch);
     for (uint64_t i = 0; i < count; i++)
         keys[i] = random_at(rows_key, positions[i]);
+    if (sampler->mixer)
+        return mixer_read(sampler->mixer, scratch, epoch, places, count, indices, err);
     return subset_read(sampler->subset, scratch, places, count, indices, err);
 }

@@ -1,4 +1,4 @@
-/* Says which sample stands at each position of each epoch: the shuffle over the spec's subset. */
+/* Says which sample stands at each position of each epoch: the shuffle over the spec's subset or mix. */
 #pragma once
 
 #include "daemon/collate/collator.h"
@@ -13,7 +13,8 @@ void sampler_destroy(struct sampler *sampler); /* Takes NULL. */
 
 uint64_t sampler_epoch_samples(const struct sampler *sampler);
 
-/* Covers the samples that the subset picks, and not how it was written. Saved states hold it. */
+/* Covers the samples that the subset picks and a mix's quotas, not how they were written. Saved states hold
+ * it. */
 uint64_t sampler_fingerprint(const struct sampler *sampler);
 
 /* Gives the sample and the random key of up to COLLATE_MAX_ROWS positions. Any number of threads at once.

@@ -27,8 +27,9 @@ static const struct {
     [PART_SEED] = {"seed", "with another seed", "use that seed"},
     [PART_SAMPLES] = {"samples", "from other data, with another number of samples", "use that data"},
     [PART_DATA] = {"data", "from other data: types, shapes or contents differ", "use that data"},
-    [PART_EPOCH_SAMPLES] = {"epoch_samples", "with a subset of another size", "use that subset"},
-    [PART_SUBSET] = {"subset", "with another subset", "use that subset"},
+    [PART_EPOCH_SAMPLES] = {"epoch_samples", "with a subset of another size, or another epoch_size",
+                            "use that size"},
+    [PART_SUBSET] = {"subset", "with another subset, or other weights in a mix", "use the same"},
 };
 
 struct part_texts {

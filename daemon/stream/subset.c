@@ -108,8 +108,8 @@ static int file_scan(struct subset *subset, struct collate_scratch *scratch,
     uint64_t places[COLLATE_MAX_ROWS], indices[COLLATE_MAX_ROWS];
     struct runs runs = {0};
     for (uint64_t first = 0; first < subset->size; first += COLLATE_MAX_ROWS) {
-        if (context->cancelled && atomic_load(context->cancelled))
-            return error_set(err, -ECANCELED, "%s: the open was cancelled", subset->label);
+        if (open_context_step(context, "checking the subset", first, subset->size, err))
+            return err->code;
         uint64_t count = min_u64(subset->size - first, COLLATE_MAX_ROWS);
         for (uint64_t i = 0; i < count; i++)
             places[i] = first + i;
@@ -118,8 +118,6 @@ static int file_scan(struct subset *subset, struct collate_scratch *scratch,
             return rc;
         for (uint64_t i = 0; i < count; i++)
             runs_add(&runs, indices[i]);
-        if (context->progress)
-            context->progress(context->user, "checking the subset", first + count, subset->size);
     }
     subset->fingerprint = runs_hash(&runs);
     return 0;

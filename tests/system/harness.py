@@ -41,6 +41,7 @@ def environment(folder: Path, **extra: str) -> dict[str, str]:
     """An environment in which the programs find no daemon but the test's own."""
     env = {key: value for key, value in os.environ.items() if key != "LOADERD_SOCKET"}
     env["XDG_RUNTIME_DIR"] = env["XDG_CONFIG_HOME"] = str(folder)
+    env["XDG_CACHE_HOME"] = str(folder / ".cache")
     env["LOADERD_EMBEDDED_ID"] = uuid.uuid4().hex
     if not REAL_GPU:
         env.pop("CUDA_VISIBLE_DEVICES", None)

@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <zlib.h>
 
+#include "daemon/budget.h"
+
 static char folder[] = "/tmp/loaderd source [é]-XXXXXX";
 struct open_context fixture_context = {.directory = folder, .shuffled = true};
 struct error fixture_error;
@@ -12,6 +14,8 @@ struct error fixture_error;
 void fixture_setup(void) {
     cr_assert_not_null(mkdtemp(folder));
     cr_assert_eq(chdir(folder), 0);
+    cr_assert_eq(setenv("XDG_CACHE_HOME", folder, 1), 0);
+    budget_set_limit(&host_budget, UINT64_MAX);
     cr_assert_eq(sources_init(&fixture_error), 0);
 }
 

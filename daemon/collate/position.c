@@ -1,0 +1,57 @@
+/* Counts the tokens of a window from 0, and from 0 again wherever a document starts. */
+#include "daemon/collate/vectorize.h"
+
+#include "common/util.h"
+#include "daemon/collate/rows.h"
+#include "daemon/keys.h"
+
+static bool position_applies(const struct column *column, const json_t *options) {
+    (void)column;
+    return keys_get(options, "positions") && !json_is_false(keys_get(options, "positions"));
+}
+
+static int position_plan(struct recipe *recipe, const json_t *options, const char *where, struct error *err) {
+    const struct column *column = recipe->column;
+    bool wanted;
+    if (keys_bool(options, where, "positions", &wanted, err))
+        return err->code;
+    for (size_t i = 0; i < column->segment_count; i++)
+        if (column->variable || !column->segments[i].part->documents)
+            return error_set(
+                err, -EINVAL,
+                "%s.positions: needs windows over a Megatron pair, which %s is not; leave it out", where,
+                column->segments[i].part->path);
+    uint64_t window = column->type.shape[0];
+    recipe->stored = (struct sample_type){DTYPE_INT64, 1, {window}, window * sizeof(int64_t)};
+    return 0;
+}
+
+static int position_stretch(const struct recipe *recipe, struct collate_scratch *scratch,
+                            const struct stretch *stretch, struct extent *out, struct error *err) {
+    (void)scratch, (void)err;
+    const struct documents *documents = column_segment(recipe->column, stretch->sample)->part->documents;
+    column_locate(recipe->column, stretch->sample, out);
+    uint64_t first = out->offset / dtype_bytes(recipe->column->type.dtype);
+    uint64_t token = first + stretch->skip_bytes / sizeof(int64_t),
+             end = token + stretch->bytes / sizeof(int64_t);
+    uint64_t *to = (uint64_t *)stretch->to;
+    for (uint64_t document = documents_find(documents, token); token < end; document++) {
+        uint64_t origin = max_u64(documents->starts[document], first);
+        uint64_t stop = document < documents->count ? min_u64(documents->starts[document + 1], end) : end;
+        for (; token < stop; token++)
+            *to++ = token - origin;
+    }
+    *out = (struct extent){.file = out->file}; /* No bytes, but the check for changes. */
+    return 1;
+}
+
+static int position_fill(const struct recipe *recipe, struct collate_scratch *scratch,
+                         struct collate_task *task, uint8_t *out, struct error *err) {
+    return rows_fill(recipe, scratch, task, out, position_stretch, err);
+}
+
+const struct field_kind position_kind = {.suffix = "_position",
+                                         .options = (const char *const[]){"dtype", NULL},
+                                         .applies = position_applies,
+                                         .plan = position_plan,
+                                         .fill = position_fill};

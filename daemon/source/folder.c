@@ -1,0 +1,175 @@
+/* A folder of class folders: each picture is a sample, and its folder gives its label. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <xxhash.h>
+
+#include "daemon/keys.h"
+#include "daemon/source/format.h"
+#include "daemon/source/listing.h"
+#include "daemon/source/parallel.h"
+
+struct class {
+    struct listing pictures;
+    uint64_t first; /* Its first sample. */
+    int64_t label;
+};
+
+/* Fixed once open. */
+struct folder {
+    struct listing names;
+    struct class *classes; /* One for each name. */
+    char path[];
+};
+
+static int classes_refuse(const struct opening *opening, struct error *err) {
+    return error_set(err, -EINVAL,
+                     "%s.classes: must be a list of different folder names, such as [\"cat\", \"dog\"]",
+                     opening->where);
+}
+
+/* Sets the part's classes: those given, else the folders' names. */
+static int classes_choose(struct part *part, const struct opening *opening, struct error *err) {
+    const struct folder *folder = part->state;
+    const json_t *given = keys_get(opening->options, "classes");
+    if (given && !json_array_size(given))
+        return classes_refuse(opening, err);
+    part->classes = json_array();
+    for (size_t i = 0; i < (given ? json_array_size(given) : folder->names.count); i++) {
+        const char *name =
+            given ? json_string_value(json_array_get(given, i)) : listing_name(&folder->names, i);
+        if (!name)
+            return classes_refuse(opening, err);
+        if (json_array_append_new(part->classes, keys_text(name)) < 0)
+            return error_no_memory(err);
+    }
+    return 0;
+}
+
+/* Fills `labels`, an object, with the number of each class name. */
+static int labels_map(const struct part *part, const struct opening *opening, json_t *labels,
+                      struct error *err) {
+    for (size_t i = 0; i < json_array_size(part->classes); i++) {
+        const char *name = json_string_value(json_array_get(part->classes, i));
+        if (json_object_get(labels, name))
+            return classes_refuse(opening, err);
+        if (json_object_set_new(labels, name, json_integer((json_int_t)i)) < 0)
+            return error_no_memory(err);
+    }
+    return 0;
+}
+
+static int labels_assign(struct part *part, const struct opening *opening, struct error *err) {
+    struct folder *folder = part->state;
+    json_t *labels = json_object();
+    int rc = labels_map(part, opening, labels, err);
+    for (size_t i = 0; i < folder->names.count && rc == 0; i++) {
+        const char *name = listing_name(&folder->names, i);
+        json_t *text = keys_text(name);
+        const json_t *label = json_object_get(labels, json_string_value(text));
+        if (!text)
+            rc = error_no_memory(err);
+        else if (!label)
+            rc = error_set(err, -EINVAL,
+                           "%s/%s: is a class that %s.classes does not list; add it, or move it away",
+                           part->path, name, opening->where);
+        folder->classes[i].label = json_integer_value(label);
+        json_decref(text);
+    }
+    json_decref(labels);
+    return rc;
+}
+
+static int class_list(void *user, size_t number, const struct open_context *context, struct error *err) {
+    struct folder *folder = user;
+    return listing_pictures(&folder->classes[number].pictures, folder->path,
+                            listing_name(&folder->names, number), context, err);
+}
+
+static void folder_count(struct part *part) {
+    struct folder *folder = part->state;
+    for (size_t i = 0; i < folder->names.count; i++) {
+        struct class *class = &folder->classes[i];
+        class->first = part->samples;
+        part->samples += class->pictures.count;
+        for (size_t k = 0; k < class->pictures.count; k++) {
+            const char *name = listing_name(&class->pictures, k);
+            part->digest = XXH64(name, strlen(name), part->digest + (uint64_t) class->label);
+        }
+    }
+}
+
+static int folder_list(struct part *part, const struct opening *opening, struct error *err) {
+    struct folder *folder = part->state;
+    int rc = listing_classes(&folder->names, folder->path, opening->context, err);
+    if (rc < 0 || !folder->names.count)
+        return rc;
+    folder->classes = calloc(folder->names.count, sizeof(*folder->classes));
+    rc = folder->classes ? classes_choose(part, opening, err) : error_no_memory(err);
+    if (rc == 0)
+        rc = labels_assign(part, opening, err);
+    if (rc == 0)
+        rc = parallel_run(folder->names.count, class_list, folder, opening->context, "listing classes", err);
+    if (rc == 0)
+        folder_count(part);
+    return rc;
+}
+
+static int folder_open(struct part *part, const struct opening *opening, struct error *err) {
+    size_t path_bytes = strlen(opening->path);
+    while (path_bytes > 1 && opening->path[path_bytes - 1] == '/')
+        path_bytes--;
+    struct folder *folder = calloc(1, sizeof(*folder) + path_bytes + 1);
+    if (!folder)
+        return error_no_memory(err);
+    part->state = folder;
+    part->path = memcpy(folder->path, opening->path, path_bytes);
+    int rc = folder_list(part, opening, err);
+    if (rc == 0 && !part->samples)
+        return error_set(
+            err, -EISDIR,
+            "%s: is a folder, but has no class folders with pictures in them; name the folder above "
+            "the classes, or the files in it, as in \"%s/*.npy\"",
+            part->path, part->path);
+    if (rc == 0)
+        rc = part_add_field(part, "image", STORAGE_VARIABLE, DTYPE_UINT8, err);
+    return rc < 0 ? rc : part_add_field(part, "label", STORAGE_COMPUTED, DTYPE_INT64, err);
+}
+
+static void folder_close(struct part *part) {
+    struct folder *folder = part->state;
+    if (!folder)
+        return;
+    for (size_t i = 0; folder->classes && i < folder->names.count; i++)
+        listing_clear(&folder->classes[i].pictures);
+    free(folder->classes);
+    listing_clear(&folder->names);
+    free(folder);
+}
+
+static size_t class_of(const struct folder *folder, uint64_t sample) {
+    size_t number = 0;
+    for (size_t left = folder->names.count; left > 1; left -= left / 2)
+        number += folder->classes[number + left / 2].first <= sample ? left / 2 : 0;
+    return number;
+}
+
+static int64_t folder_compute(const struct part *part, uint32_t field, uint64_t sample) {
+    (void)field;
+    const struct folder *folder = part->state;
+    return folder->classes[class_of(folder, sample)].label;
+}
+
+static void folder_sample_path(const struct part *part, uint64_t sample, char *path, size_t path_bytes) {
+    const struct folder *folder = part->state;
+    size_t number = class_of(folder, sample);
+    const struct class *class = &folder->classes[number];
+    (void)snprintf(path, path_bytes, "%s/%s/%s", folder->path, listing_name(&folder->names, number),
+                   listing_name(&class->pictures, sample - class->first));
+}
+
+const struct format_ops folder_format = {.name = "folder",
+                                         .options = (const char *const[]){"path", "classes", NULL},
+                                         .open = folder_open,
+                                         .compute = folder_compute,
+                                         .sample_path = folder_sample_path,
+                                         .close = folder_close};

@@ -1,0 +1,51 @@
+/* llm.c's token files: a header of 256 int32, then the tokens. */
+#include <inttypes.h>
+
+#include "daemon/source/format.h"
+
+#define HEADER_BYTES 1024U
+#define MAGIC_UINT16 20240520U
+#define MAGIC_UINT32 20240801U
+
+static bool llmc_magic(struct cursor *bytes, uint64_t *magic) {
+    return cursor_integer(bytes, 4, false, magic) && (*magic == MAGIC_UINT16 || *magic == MAGIC_UINT32);
+}
+
+int llmc_parse(struct cursor bytes, const char *path, struct array *out, struct error *err) {
+    uint64_t magic, version, tokens;
+    if (!llmc_magic(&bytes, &magic) || !cursor_integer(&bytes, 4, false, &version) ||
+        !cursor_integer(&bytes, 4, false, &tokens))
+        return error_set(err, -EINVAL, "%s: is truncated within its llm.c header; copy or write it again",
+                         path);
+    if (version != (magic == MAGIC_UINT16 ? 1 : 7))
+        return error_set(err, -EINVAL,
+                         "%s: has the unknown llm.c version %" PRIu64
+                         "; to read it as raw binary, give its \"dtype\" and \"offset\": 1024",
+                         path, version);
+    *out = (struct array){.type.dtype = magic == MAGIC_UINT16 ? DTYPE_UINT16 : DTYPE_UINT32,
+                          .offset = HEADER_BYTES,
+                          .swapped = HOST_BIG_ENDIAN};
+    return array_set_shape(out, &tokens, 1, path, err);
+}
+
+static bool llmc_probe(const struct part *part, const struct opening *opening) {
+    (void)part;
+    struct cursor head = opening->head;
+    uint64_t magic;
+    return llmc_magic(&head, &magic);
+}
+
+static int llmc_open(struct part *part, const struct opening *opening, struct error *err) {
+    struct array array;
+    int rc = llmc_parse(opening->head, opening->path, &array, err);
+    if (rc == 0 && array.offset + array_bytes(&array) < part->file->content->bytes)
+        return error_set(err, -EINVAL,
+                         "%s: is longer than the %" PRIu64 " tokens of its llm.c header; write it again",
+                         opening->path, array.samples);
+    return rc < 0 ? rc : part_add_array(part, NULL, &array, NULL, err);
+}
+
+const struct format_ops llmc_format = {.name = "llm.c",
+                                       .options = (const char *const[]){"path", WINDOW_OPTIONS, NULL},
+                                       .probe = llmc_probe,
+                                       .open = llmc_open};

@@ -1,0 +1,191 @@
+/* Megatron's pair of .idx and .bin. The index that it keeps is the token at which each document starts. */
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+
+#include "common/util.h"
+#include "daemon/keys.h"
+#include "daemon/source/format.h"
+#include "daemon/source/index.h"
+
+#define MAGIC "MMIDIDX"
+#define HEADER_BYTES 34U
+#define STEP_BYTES (32 * KIB)
+
+/* One of the .idx's three arrays, read from start to end. */
+struct table {
+    const struct file *file;
+    unsigned item_bytes;
+    uint64_t offset, left_bytes;
+    struct cursor held;
+    uint8_t room[STEP_BYTES];
+};
+
+struct scan {
+    const struct megatron_header *header;
+    const struct file *idx;
+    const struct open_context *context;
+    struct table lengths, offsets, bounds;
+    uint64_t sequence, tokens; /* How far it has come. */
+};
+
+int megatron_parse(struct cursor bytes, uint64_t file_bytes, const char *path, struct megatron_header *out,
+                   struct error *err) {
+    static const enum dtype dtypes[] = {DTYPE_UINT8, DTYPE_INT8,    DTYPE_INT16,   DTYPE_INT32,
+                                        DTYPE_INT64, DTYPE_FLOAT64, DTYPE_FLOAT32, DTYPE_UINT16};
+    uint64_t zeros, version, code;
+    if (!cursor_skip(&bytes, MAGIC) || !cursor_integer(&bytes, 2, false, &zeros) ||
+        !cursor_integer(&bytes, 8, false, &version) || !cursor_integer(&bytes, 1, false, &code) ||
+        !cursor_integer(&bytes, 8, false, &out->sequences) || !cursor_integer(&bytes, 8, false, &out->bounds))
+        return error_set(err, -EINVAL, "%s: is truncated within its Megatron header; copy it again", path);
+    if (zeros || version != 1 || code < 1 || code > ARRAY_COUNT(dtypes) || out->bounds == 0)
+        return error_set(err, -EINVAL,
+                         "%s: its Megatron header is damaged or newer than version 1 (version %" PRIu64
+                         ", dtype code %" PRIu64 ", %" PRIu64 " document bounds); write the pair again",
+                         path, version, code, out->bounds);
+    out->dtype = dtypes[code - 1];
+    if (HEADER_BYTES + (unsigned __int128)out->sequences * 12 + (unsigned __int128)out->bounds * 8 >
+        file_bytes)
+        return error_set(err, -EINVAL,
+                         "%s: is truncated: its %" PRIu64 " bytes do not hold the %" PRIu64
+                         " sequences and %" PRIu64 " documents of its header; copy or write it again",
+                         path, file_bytes, out->sequences, out->bounds - 1);
+    return 0;
+}
+
+static void table_start(struct table *table, const struct file *file, uint64_t offset, uint64_t count,
+                        unsigned item_bytes) {
+    *table = (struct table){file, item_bytes, offset, .left_bytes = count * item_bytes};
+}
+
+static int table_next(struct table *table, uint64_t *out, struct error *err) {
+    while (!cursor_integer(&table->held, table->item_bytes, false, out)) {
+        uint64_t bytes = min_u64(table->left_bytes, sizeof(table->room));
+        int rc = file_read(table->file, table->offset, bytes, table->room, err);
+        if (rc < 0)
+            return rc;
+        table->held = (struct cursor){table->room, bytes};
+        table->offset += bytes;
+        table->left_bytes -= bytes;
+    }
+    return 0;
+}
+
+/* Goes on to the sequence `end`, checking that each starts where the last ended. */
+static int scan_sequences(struct scan *scan, uint64_t end, struct error *err) {
+    uint64_t token_bytes = dtype_bytes(scan->header->dtype);
+    for (; scan->sequence < end; scan->sequence++) {
+        uint64_t length = 0, offset = 0;
+        if (table_next(&scan->lengths, &length, err) || table_next(&scan->offsets, &offset, err))
+            return err->code;
+        if (length > INT32_MAX || offset > INT64_MAX || offset != scan->tokens * token_bytes)
+            return error_set(err, -EINVAL,
+                             "%s: is damaged: sequence %" PRIu64 " has %d tokens at offset %" PRId64
+                             ", but those before it end at %" PRIu64 "; write the pair again",
+                             scan->idx->path, scan->sequence, (int32_t)length, (int64_t)offset,
+                             scan->tokens * token_bytes);
+        scan->tokens += length;
+        if (scan->sequence % STEP_BYTES == 0 &&
+            open_context_step(scan->context, "indexing", scan->sequence, scan->header->sequences, err))
+            return err->code;
+    }
+    return 0;
+}
+
+static int documents_build(void *user, struct index *out, struct error *err) {
+    struct scan *scan = user;
+    uint64_t sequences = scan->header->sequences, bounds = scan->header->bounds;
+    table_start(&scan->lengths, scan->idx, HEADER_BYTES, sequences, 4);
+    table_start(&scan->offsets, scan->idx, HEADER_BYTES + 4 * sequences, sequences, 8);
+    table_start(&scan->bounds, scan->idx, HEADER_BYTES + 12 * sequences, bounds, 8);
+    if (index_allocate(out, sizeof(struct documents) + bounds * sizeof(uint64_t), scan->idx->path, err))
+        return err->code;
+    struct documents *documents = out->data;
+    documents->count = bounds - 1;
+    for (uint64_t i = 0; i < bounds; i++) {
+        uint64_t bound = 0;
+        if (table_next(&scan->bounds, &bound, err))
+            return err->code;
+        if (bound < scan->sequence || bound > (i ? sequences : 0))
+            return error_set(err, -EINVAL,
+                             "%s: is damaged: document %" PRIu64 " starts at sequence %" PRId64 " of %" PRIu64
+                             ", out of order or past the end; write the pair again",
+                             scan->idx->path, i, (int64_t)bound, sequences);
+        if (scan_sequences(scan, bound, err))
+            return err->code;
+        documents->starts[i] = scan->tokens;
+        documents->digest = digest_number(documents->digest, scan->tokens);
+    }
+    int rc = scan_sequences(scan, sequences, err);
+    documents->tokens = scan->tokens;
+    return rc;
+}
+
+static bool megatron_probe(const struct part *part, const struct opening *opening) {
+    (void)part;
+    struct cursor head = opening->head;
+    return cursor_skip(&head, MAGIC);
+}
+
+static int bin_open(const struct opening *opening, struct file **out, struct error *err) {
+    char path[PATH_MAX];
+    const char *dot = strrchr(opening->path, '.');
+    if (!dot || strcmp(dot, ".idx") != 0)
+        return error_set(err, -EINVAL, "%s: is a Megatron index; name the pair NAME.idx and NAME.bin",
+                         opening->path);
+    (void)snprintf(path, sizeof(path), "%.*s.bin", (int)(dot - opening->path), opening->path);
+    return file_open(path, opening->context, out, err);
+}
+
+static int bin_check(const struct part *part, const struct file *bin, enum dtype dtype, struct error *err) {
+    const struct documents *documents = part->documents;
+    uint64_t bytes = bin->content->bytes, wanted_bytes = documents->tokens * dtype_bytes(dtype);
+    if (bytes < wanted_bytes)
+        return error_set(err, -EINVAL,
+                         "%s: is truncated within document %" PRIu64 ": it has %" PRIu64
+                         " bytes, but %s needs %" PRIu64 "; copy the pair again",
+                         bin->path, documents_find(documents, bytes / dtype_bytes(dtype)), bytes, part->path,
+                         wanted_bytes);
+    if (bytes > wanted_bytes)
+        return error_set(err, -EINVAL,
+                         "%s: has %" PRIu64 " bytes, but %s covers only %" PRIu64
+                         "; check that the two belong together",
+                         bin->path, bytes, part->path, wanted_bytes);
+    return 0;
+}
+
+static int megatron_open(struct part *part, const struct opening *opening, struct error *err) {
+    struct megatron_header header;
+    struct scan scan = {.header = &header, .idx = part->file, .context = opening->context};
+    const void *index;
+    if (megatron_parse(opening->head, part->file->content->bytes, opening->path, &header, err) ||
+        part_add_field(part, NULL, STORAGE_VARIABLE, header.dtype, err) ||
+        bin_open(opening, &part->fields[0].file, err) ||
+        index_share(part->file, 0, documents_build, &scan, &index, err))
+        return err->code;
+    part->documents = index;
+    part->digest = part->documents->digest;
+    part->samples = part->documents->count;
+    struct part_field *field = &part->fields[0];
+    field->array.swapped = HOST_BIG_ENDIAN;
+    if (keys_get(opening->options, "window")) { /* All the tokens as one array, for window_apply to cut. */
+        field->storage = STORAGE_FIXED;
+        field->array.samples = part->documents->tokens;
+    }
+    return bin_check(part, field->file, header.dtype, err);
+}
+
+static void megatron_find(const struct part *part, uint32_t field, uint64_t sample, struct extent *out) {
+    const struct array *array = &part->fields[field].array;
+    const uint64_t *starts = part->documents->starts;
+    *out = (struct extent){.file = part->fields[field].file,
+                           .offset = starts[sample] * array->type.bytes,
+                           .bytes = (starts[sample + 1] - starts[sample]) * array->type.bytes,
+                           .encoded = array->swapped ? array : NULL};
+}
+
+const struct format_ops megatron_format = {.name = "megatron",
+                                           .options = (const char *const[]){"path", WINDOW_OPTIONS, NULL},
+                                           .probe = megatron_probe,
+                                           .open = megatron_open,
+                                           .find = megatron_find};

@@ -1,0 +1,122 @@
+/* NumPy's .npz: a zip of .npy members. Stored ones are read in place, and deflated ones unpacked. */
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/util.h"
+#include "daemon/source/bundle.h"
+#include "daemon/source/unpack.h"
+#include "daemon/source/zip.h"
+
+#define MAX_DIRECTORY_BYTES (32 * MIB)
+#define SUFFIX ".npy"
+
+static int npz_damaged(const char *label, struct error *err) {
+    return error_set(err, -EINVAL, "%s: the zip is truncated or damaged; copy or write it again", label);
+}
+
+static bool file_holds(const struct file *file, uint64_t offset, uint64_t bytes) {
+    return offset <= file->content->bytes && bytes <= file->content->bytes - offset;
+}
+
+static int directory_find(const struct file *file, struct zip_directory *out, struct error *err) {
+    uint8_t tail[ZIP_TAIL_BYTES];
+    uint64_t bytes = min_u64(file->content->bytes, sizeof(tail));
+    if (file_read(file, file->content->bytes - bytes, bytes, tail, err))
+        return err->code;
+    if (!zip_parse_end((struct cursor){tail, bytes}, out))
+        return npz_damaged(file->path, err);
+    if (out->zip64 && file_read(file, out->offset, ZIP_END64_BYTES, tail, err))
+        return err->code;
+    if ((out->zip64 && !zip_parse_end64((struct cursor){tail, ZIP_END64_BYTES}, out)) ||
+        !file_holds(file, out->offset, out->bytes))
+        return npz_damaged(file->path, err);
+    if (out->bytes > MAX_DIRECTORY_BYTES)
+        return error_set(err, -EINVAL, "%s: its zip directory is over the limit of 32 MiB; unpack it",
+                         file->path);
+    return 0;
+}
+
+static int member_find(const struct bundle *bundle, const struct zip_entry *entry, struct packed *out) {
+    const struct file *file = bundle->part->file;
+    uint8_t header[ZIP_LOCAL_BYTES];
+    uint64_t header_bytes;
+    if (entry->encrypted || (entry->method != ZIP_STORED && entry->method != ZIP_DEFLATED))
+        return error_set(
+            bundle->err, -EINVAL,
+            "%s: is encrypted, or compressed by other means than deflate; save it with numpy.savez",
+            bundle->label.text);
+    if (file_read(file, entry->local_offset, sizeof(header), header, bundle->err))
+        return bundle->err->code;
+    if (!zip_parse_local((struct cursor){header, sizeof(header)}, &header_bytes) ||
+        !file_holds(file, entry->local_offset + header_bytes, entry->packed_bytes) ||
+        (entry->method == ZIP_STORED && entry->bytes != entry->packed_bytes))
+        return npz_damaged(bundle->label.text, bundle->err);
+    *out = (struct packed){.file = file,
+                           .offset = entry->local_offset + header_bytes,
+                           .bytes = entry->packed_bytes,
+                           .crc = (uint32_t)entry->crc};
+    return 0;
+}
+
+static int member_parse(const struct bundle *bundle, const struct zip_entry *entry,
+                        const struct packed *packed, struct array *out) {
+    uint8_t head[NPY_MAX_HEADER_BYTES];
+    size_t bytes = min_u64(entry->bytes, sizeof(head));
+    int rc = entry->method == ZIP_STORED ? file_read(packed->file, packed->offset, bytes, head, bundle->err)
+                                         : unpack_head(packed, head, &bytes, bundle->err);
+    if (rc == 0)
+        rc = npy_parse((struct cursor){head, bytes}, bundle->label.text, out, bundle->err);
+    return rc < 0 ? rc : array_check_fits(out, entry->bytes, bundle->label.text, bundle->err);
+}
+
+static int member_add(struct bundle *bundle, const struct zip_entry *entry) {
+    char name[PATH_MAX];
+    (void)snprintf(name, sizeof(name), "%.*s", (int)entry->name.left_bytes, (const char *)entry->name.next);
+    char *suffix = strrchr(name, '.');
+    if (!suffix || strcmp(suffix, SUFFIX) != 0)
+        return 0;
+    *suffix = '\0';
+    int rc = bundle_wants(bundle, name);
+    if (rc <= 0)
+        return rc;
+    struct packed packed = {0};
+    struct array array = {0};
+    struct file *unpacked = NULL;
+    if (member_find(bundle, entry, &packed) ||
+        bundle_check(bundle, member_parse(bundle, entry, &packed, &array), &array))
+        return bundle->err->code;
+    if (entry->method == ZIP_STORED)
+        array.offset += packed.offset;
+    else if (unpack_file(&packed, entry->bytes, bundle->opening->context, &unpacked, bundle->err))
+        return bundle->err->code;
+    return part_add_array(bundle->part, name, &array, unpacked, bundle->err);
+}
+
+static bool npz_probe(const struct part *part, const struct opening *opening) {
+    (void)part;
+    struct cursor head = opening->head;
+    return cursor_skip(&head, "PK\3\4") || cursor_skip(&head, "PK\5\6");
+}
+
+static int npz_open(struct part *part, const struct opening *opening, struct error *err) {
+    struct bundle bundle = {.part = part, .opening = opening, .err = err};
+    struct zip_directory directory = {0};
+    if (bundle_start(&bundle) || directory_find(part->file, &directory, err))
+        return err->code;
+    uint8_t *records = malloc(directory.bytes + 1);
+    if (!records)
+        return error_no_memory(err);
+    int rc = file_read(part->file, directory.offset, directory.bytes, records, err);
+    for (struct cursor left = {records, directory.bytes}; rc == 0 && left.left_bytes;) {
+        struct zip_entry entry;
+        rc = zip_parse_entry(&left, &entry) ? member_add(&bundle, &entry) : npz_damaged(part->path, err);
+    }
+    free(records);
+    return rc < 0 ? rc : bundle_finish(&bundle);
+}
+
+const struct format_ops npz_format = {.name = "npz",
+                                      .options = (const char *const[]){"path", "key", WINDOW_OPTIONS, NULL},
+                                      .probe = npz_probe,
+                                      .open = npz_open};

@@ -1,0 +1,233 @@
+/* Builds the index in one pass. Names are not kept: a key is known by its hash, and read again for messages.
+ */
+#include "daemon/source/tar_index.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <xxhash.h>
+
+#include "common/text.h"
+#include "daemon/source/grow.h"
+#include "daemon/source/index.h"
+#include "daemon/source/tar.h"
+
+#define CACHE_VERSION 1U /* Raise it with any change to the layout, or to what counts as a sample. */
+#define MAX_MEMBERS 100000000U
+#define MAX_TAR_BYTES (UINT64_C(1) << 53)
+#define MAX_CLASS_BYTES 64U
+#define STEP_MEMBERS 1024U
+
+_Static_assert(sizeof(struct tar_entry) == 16 && PROTO_MAX_FIELDS <= 256, "see CACHE_VERSION");
+
+struct found {
+    XXH128_hash_t key;
+    struct tar_entry entry;
+    uint32_t sample;
+};
+
+struct builder {
+    const struct file *file;
+    const struct open_context *context;
+    struct tar_walk *walk;
+    struct found *found;
+    size_t count, capacity;
+    char (*fields)[PROTO_NAME_BYTES];
+    size_t field_count, field_capacity, names_bytes;
+    uint32_t samples;
+};
+
+const char *tar_name_extension(const char *name) {
+    size_t top_bytes = strcspn(name, "/");
+    if (top_bytes >= 4 && strncmp(name, "__", 2) == 0 && strncmp(name + top_bytes - 2, "__", 2) == 0)
+        return NULL;
+    for (const char *slash; (slash = strchr(name, '/')); name = slash + 1)
+        if (name[0] == '.' && strncmp(name, "./", 2) != 0 && strncmp(name, "../", 3) != 0)
+            return NULL;
+    const char *dot = strchr(name, '.');
+    return dot && dot != name && dot[1] ? dot + 1 : NULL;
+}
+
+bool tar_field_is_class(const char *field) {
+    const char *dot = strrchr(field, '.');
+    return strcmp(dot ? dot + 1 : field, "cls") == 0;
+}
+
+struct sample_name tar_entry_name(const struct file *file, const struct tar_entry *entry) {
+    struct sample_name name;
+    struct error ignored;
+    struct tar_walk *walk = NULL;
+    const struct tar_member *member = NULL;
+    uint64_t offset = ((uint64_t)entry->block - entry->header_blocks) * TAR_BLOCK_BYTES;
+    if (tar_walk_create(file, offset, &walk, &ignored) == 0 && tar_walk_next(walk, &member, &ignored) == 0 &&
+        member)
+        (void)snprintf(name.text, sizeof(name.text), "%.500s", member->name);
+    else
+        (void)snprintf(name.text, sizeof(name.text), "at byte %" PRIu64, offset);
+    tar_walk_destroy(walk);
+    return name;
+}
+
+static int64_t class_parse(struct cursor text) {
+    uint64_t value;
+    cursor_skip_space(&text);
+    bool negative = !cursor_skip(&text, "+") && cursor_skip(&text, "-");
+    bool parsed = cursor_decimal(&text, &value);
+    cursor_skip_space(&text);
+    if (!parsed || text.left_bytes || value > INT64_MAX)
+        return TAR_BAD_CLASS;
+    return negative ? -(int64_t)value : (int64_t)value;
+}
+
+/* Gives the number of the field, which is added if it is new. */
+static int builder_field(struct builder *builder, const struct tar_member *member, const char *extension,
+                         struct error *err) {
+    char lower[2 * PROTO_NAME_BYTES], name[2 * PROTO_NAME_BYTES];
+    size_t bytes = strnlen(extension, sizeof(lower) - 1);
+    for (size_t i = 0; i < bytes; i++)
+        lower[i] = (char)tolower((unsigned char)extension[i]);
+    lower[bytes] = '\0';
+    bytes = strlen(text_escape(name, sizeof(name), lower)) + 1;
+    for (size_t i = 0; i < builder->field_count; i++)
+        if (strcmp(builder->fields[i], name) == 0)
+            return (int)i;
+    if (builder->field_count == PROTO_MAX_FIELDS || bytes > PROTO_NAME_BYTES)
+        return error_set(
+            err, -EINVAL,
+            "%s: the member %.500s is past the limit of %u fields of %u bytes; all after a name's "
+            "first dot is its field, so take the dots out of the keys",
+            builder->file->path, member->name, PROTO_MAX_FIELDS, PROTO_NAME_BYTES - 1);
+    if (!grow_array(builder->fields, builder->field_capacity, builder->field_count + 1))
+        return error_no_memory(err);
+    memcpy(builder->fields[builder->field_count], name, bytes);
+    builder->names_bytes += bytes;
+    return (int)builder->field_count++;
+}
+
+static int builder_add(struct builder *builder, const struct tar_member *member, struct error *err) {
+    const char *extension = tar_name_extension(member->name);
+    if (!extension)
+        return 0;
+    int field = builder_field(builder, member, extension, err);
+    if (field < 0)
+        return field;
+    if (builder->count == MAX_MEMBERS || member->offset >= MAX_TAR_BYTES)
+        return error_set(err, -EFBIG, "%s: is over the limit of %u members or 8 PiB a tar; split it",
+                         builder->file->path, MAX_MEMBERS);
+    if (!grow_array(builder->found, builder->capacity, builder->count + 1))
+        return error_no_memory(err);
+    struct found *found = &builder->found[builder->count++];
+    found->key = XXH3_128bits(member->name, (size_t)(extension - member->name));
+    found->entry =
+        (struct tar_entry){.block = member->offset / TAR_BLOCK_BYTES,
+                           .header_blocks = (member->offset - member->header_offset) / TAR_BLOCK_BYTES,
+                           .field = (uint8_t)field,
+                           .value = (int64_t)member->bytes};
+    if (!tar_field_is_class(builder->fields[field]))
+        return 0;
+    struct cursor text = {0};
+    int rc = member->bytes <= MAX_CLASS_BYTES
+                 ? tar_walk_read(builder->walk, member->offset, member->bytes, &text, err)
+                 : 0;
+    found->entry.value = class_parse(text);
+    return rc;
+}
+
+static int builder_scan(struct builder *builder, struct error *err) {
+    const struct tar_member *member = NULL;
+    int rc = tar_walk_create(builder->file, 0, &builder->walk, err);
+    for (uint64_t seen = 0; rc == 0 && (rc = tar_walk_next(builder->walk, &member, err)) == 0 && member;
+         seen++) {
+        if (seen % STEP_MEMBERS == 0)
+            rc = open_context_step(builder->context, "indexing", member->offset,
+                                   builder->file->content->bytes, err);
+        if (rc == 0)
+            rc = builder_add(builder, member, err);
+    }
+    return rc;
+}
+
+/* Numbers the samples as their keys first appear. A slot holds a key's first member, plus one. */
+static int builder_group(struct builder *builder, struct error *err) {
+    size_t slot_count = 2 * builder->count + 1;
+    uint32_t *slots = calloc(slot_count, sizeof(*slots));
+    if (!slots)
+        return error_no_memory(err);
+    for (size_t i = 0; i < builder->count; i++) {
+        struct found *found = &builder->found[i];
+        size_t slot = found->key.low64 % slot_count;
+        while (slots[slot] && !XXH128_isEqual(builder->found[slots[slot] - 1].key, found->key))
+            slot = (slot + 1) % slot_count;
+        if (slots[slot]) {
+            found->sample = builder->found[slots[slot] - 1].sample;
+        } else {
+            slots[slot] = (uint32_t)i + 1;
+            found->sample = builder->samples++;
+        }
+    }
+    free(slots);
+    return 0;
+}
+
+/* A counting sort by sample. */
+static void builder_write(const struct builder *builder, struct tar_index *index) {
+    index->samples = builder->samples;
+    index->members = (uint32_t)builder->count;
+    index->fields = (uint32_t)builder->field_count;
+    uint32_t *firsts = (uint32_t *)tar_index_firsts(index);
+    for (size_t i = 0; i < builder->count; i++)
+        firsts[builder->found[i].sample]++;
+    for (size_t i = 1; i <= builder->samples; i++)
+        firsts[i] += firsts[i - 1];
+    for (size_t i = builder->count; i-- > 0;)
+        index->entries[--firsts[builder->found[i].sample]] = builder->found[i].entry;
+    for (size_t i = 0; i < builder->count; i++)
+        index->digest = digest_number(index->digest, (uint64_t)index->entries[i].value);
+    char *names = (char *)tar_index_names(index);
+    for (size_t i = 0; i < builder->field_count; i++)
+        names = stpcpy(names, builder->fields[i]) + 1;
+}
+
+static int index_check_repeats(const struct tar_index *index, const struct file *file, struct error *err) {
+    uint32_t last_in[PROTO_MAX_FIELDS] = {0}; /* The last sample that had each field, plus one. */
+    const uint32_t *firsts = tar_index_firsts(index);
+    for (uint32_t sample = 0; sample < index->samples; sample++) {
+        for (uint32_t i = firsts[sample]; i < firsts[sample + 1]; i++) {
+            const struct tar_entry *entry = &index->entries[i];
+            if (last_in[entry->field] == sample + 1)
+                return error_set(err, -EINVAL,
+                                 "%s: holds the member %s twice; give each sample a key of its own",
+                                 file->path, tar_entry_name(file, entry).text);
+            last_in[entry->field] = sample + 1;
+        }
+    }
+    return 0;
+}
+
+static int index_build(void *user, struct index *out, struct error *err) {
+    struct builder *builder = user;
+    int rc = builder_scan(builder, err);
+    tar_walk_destroy(builder->walk);
+    if (rc == 0)
+        rc = builder_group(builder, err);
+    uint64_t bytes = sizeof(struct tar_index) + builder->count * sizeof(struct tar_entry) +
+                     (builder->samples + 1) * sizeof(uint32_t) + builder->names_bytes;
+    if (rc == 0)
+        rc = index_allocate(out, bytes, builder->file->path, err);
+    if (rc == 0) {
+        builder_write(builder, out->data);
+        rc = index_check_repeats(out->data, builder->file, err);
+    }
+    free(builder->found);
+    free(builder->fields);
+    return rc;
+}
+
+int tar_index_open(const struct file *file, const struct open_context *context, const struct tar_index **out,
+                   struct error *err) {
+    struct builder builder = {.file = file, .context = context};
+    const void *index;
+    int rc = index_share(file, CACHE_VERSION, index_build, &builder, &index, err);
+    *out = index;
+    return rc;
+}
