@@ -99,7 +99,7 @@ static int length_plan(struct recipe *recipe, const json_t *options, const char 
 
 static int length_stretch(const struct recipe *recipe, struct collate_scratch *scratch,
                           const struct stretch *stretch, struct extent *out, struct error *err) {
-    struct place place;
+    struct sample_place place;
     if (column_place(recipe->column, stretch->sample, scratch->reader, &place, err))
         return err->code;
     uint64_t length =

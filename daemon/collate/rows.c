@@ -40,7 +40,7 @@ int rows_plan(struct recipe *recipe, const json_t *options, const char *where, s
 
 int rows_from_column(const struct recipe *recipe, struct collate_scratch *scratch,
                      const struct stretch *stretch, struct extent *out, struct error *err) {
-    struct place place;
+    struct sample_place place;
     if (column_place(recipe->column, stretch->sample, scratch->reader, &place, err))
         return err->code;
     uint64_t skip_bytes = min_u64(stretch->skip_bytes, place.extent.bytes);

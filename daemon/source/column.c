@@ -10,7 +10,7 @@
 #include "common/util.h"
 
 static int file_sample_load(const struct part *part, uint64_t sample, struct reader *reader,
-                            struct place *out, struct error *err) {
+                            struct sample_place *out, struct error *err) {
     char path[PATH_MAX];
     part->format->sample_path(part, sample, path, sizeof(path));
     int rc = reader_load(reader, path, SAMPLE_MAX_BYTES, &out->data, &out->extent.bytes, err);
@@ -41,11 +41,11 @@ static bool segment_find(const struct segment *segment, uint64_t sample, struct 
     return true;
 }
 
-int column_place(const struct column *column, uint64_t sample, struct reader *reader, struct place *out,
-                 struct error *err) {
+int column_place(const struct column *column, uint64_t sample, struct reader *reader,
+                 struct sample_place *out, struct error *err) {
     const struct segment *segment = column_segment(column, sample);
     const struct part *part = segment->part;
-    *out = (struct place){0};
+    *out = (struct sample_place){0};
     if (!segment_has(segment, sample))
         return file_verify(part->file, err)
                    ? err->code
@@ -81,7 +81,7 @@ void blob_clear(struct blob *blob) {
 
 int column_read(const struct column *column, uint64_t sample, struct reader *reader, struct blob *out,
                 struct error *err) {
-    struct place place;
+    struct sample_place place;
     if (column_place(column, sample, reader, &place, err))
         return err->code;
     uint64_t bytes = place.extent.bytes;

@@ -50,15 +50,15 @@ int column_read(const struct column *column, uint64_t sample, struct reader *rea
                 struct error *err);
 
 /* Where one sample's field is, however it is stored. */
-struct place {
+struct sample_place {
     struct extent extent; /* Without `to`. With no file, it has only a size, and the bytes are at `data`. */
     const uint8_t *data;
     int64_t value; /* What `data` points to, for a computed sample. */
 };
 
 /* Loads the sample, as column_read does, only if it is a file of its own. -EBADMSG if it lacks the field. */
-int column_place(const struct column *column, uint64_t sample, struct reader *reader, struct place *out,
-                 struct error *err);
+int column_place(const struct column *column, uint64_t sample, struct reader *reader,
+                 struct sample_place *out, struct error *err);
 
 /* Starts cold reads of the first `most_bytes` of each sample. `room` is for `count` extents. */
 void column_expect(const struct column *column, const uint64_t *samples, size_t count, uint64_t most_bytes,

@@ -26,7 +26,7 @@ static int hash_sample(struct reader *reader, const struct column *column, uint6
                        struct error *err) {
     uint8_t bytes[PLACE_BYTES];
     struct extent pieces[PIECES];
-    struct place place;
+    struct sample_place place;
     int rc = column_place(column, sample, reader, &place, err);
     if (rc < 0)
         return rc == -EBADMSG ? 0 : rc; /* A bad sample is for on_error to judge. */
