@@ -1,0 +1,77 @@
+# Copies a batch out of its slot, which goes back at once: no slot ever waits for a finalizer.
+
+struct Field
+    name::String
+    type::DataType
+    dims::Vector{Int}  # Of one sample, in Julia's order.
+end
+
+function Field(stream::Handle, number::Integer)
+    info = unsafe_load(@ccall LIBRARY.loaderd_stream_field(stream::Handle, number::UInt32)::Ptr{FieldInfo})
+    name, dtype = unsafe_string(info.name), unsafe_string(info.dtype)
+    haskey(DTYPES, dtype) || throw(ArgumentError("the field $(repr(name)) is $dtype, which Julia lacks; convert " *
+                                                 "it with `fields`, or leave it out with `select`"))
+    return Field(name, DTYPES[dtype], [unsafe_load(info.shape, axis) for axis in info.ndim:-1:1])
+end
+
+# One field of one shard, where it lies in the slot.
+struct Block
+    type::DataType
+    dims::Dims
+    address::Ptr{Cvoid}
+end
+
+copy_from_host(block::Block) = copy(unsafe_wrap(Array, Ptr{block.type}(block.address), block.dims))
+
+"""
+    copy_from_gpu(blocks, ordinal, ready_event, used_stream::Ref) -> arrays
+
+The CUDA.jl extension's one method. It sets `used_stream` before it queues any work there.
+"""
+function copy_from_gpu end
+
+function require_gpu_support(devices)
+    all(==("cpu"), devices) || !isempty(methods(copy_from_gpu)) ||
+        throw(ArgumentError("devices: a GPU needs CUDA.jl; run `using CUDA` first"))
+end
+
+shard_info(batch, shard) = unsafe_load(@ccall LIBRARY.loaderd_batch_shard(batch::Handle, shard::UInt32)::Ptr{ShardInfo})
+batch_info(batch) = unsafe_load(@ccall LIBRARY.loaderd_batch_describe(batch::Handle)::Ptr{BatchInfo})
+
+shard_indices(info::ShardInfo) = [Int(unsafe_load(info.indices, row)) + 1 for row in 1:info.rows]
+
+function copy_shard(batch::Handle, shard::Integer, fields::Vector{Field}, used_stream::Ref{Handle})
+    info = shard_info(batch, shard)
+    blocks = map(enumerate(fields)) do (number, field)
+        address = @ccall LIBRARY.loaderd_batch_data(batch::Handle, shard::UInt32, (number - 1)::UInt32)::Ptr{Cvoid}
+        Block(field.type, (field.dims..., Int(info.rows)), address)
+    end
+    info.device == DEVICE_CPU && return map(copy_from_host, blocks)
+    event = @ccall LIBRARY.loaderd_batch_event(batch::Handle, shard::UInt32)::Ptr{Cvoid}
+    return copy_from_gpu(blocks, Int(info.device), event, used_stream)
+end
+
+# Gives each shard's arrays and sample indices. The batch is released, whatever happens.
+function consume(batch::Handle, shard_count::Integer, fields::Vector{Field})
+    streams = fill(C_NULL, shard_count)
+    shards = 0:shard_count-1
+    try
+        arrays = [copy_shard(batch, shard, fields, Ref(streams, shard + 1)) for shard in shards]
+        return arrays, [shard_indices(shard_info(batch, shard)) for shard in shards]
+    finally
+        check(@ccall LIBRARY.loaderd_release(batch::Handle, streams::Ptr{Handle})::Cint)
+    end
+end
+
+# Gives the function that puts a shard's arrays into the kind of container that the data came in.
+function packer(model, fields::Vector{Field})
+    names = [field.name for field in fields]
+    model isa Tuple && return Tuple
+    has_fields(model) || length(fields) > 1 || return only
+    if has_fields(model) && model isa AbstractDict
+        originals = Dict(string(key) => key for key in keys(model))
+        dict_keys = [get(originals, name, name) for name in names]
+        return arrays -> Dict(zip(dict_keys, arrays))
+    end
+    return NamedTuple{Tuple(Symbol.(names))}
+end
