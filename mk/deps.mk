@@ -37,6 +37,12 @@ TEST_PACKAGES := $(VENV)/tests.stamp
 FRAMEWORK_PACKAGES := $(VENV)/tests/python.stamp
 endif
 
+# Unpacked, because installing the package would start a Prometheus server. Its test is skipped without it.
+$(TOOLS)/bin/promtool:
+	@mkdir -p $(@D)
+	cd $(TOOLS) && { apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus; } && \
+		dpkg-deb --fsys-tarfile prom*.deb | tar --extract --strip-components=2 ./usr/bin/promtool && rm prom*.deb
+
 FETCHED_JULIA := $(TOOLS)/julia/bin/julia
 ifeq ($(origin JULIA),undefined)
 JULIA := $(or $(shell command -v julia),$(if $(shell command -v micromamba),$(FETCHED_JULIA)))
