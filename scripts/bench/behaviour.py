@@ -1,0 +1,204 @@
+"""What a rate does not show: the trainer's step, sharing, latencies and growth."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import statistics
+import subprocess
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import loaderd
+import peers
+import torch
+import torchvision
+from measure import (
+    PROGRAMS,
+    Batches,
+    Bench,
+    Result,
+    isolated,
+    measure,
+    memory_bytes,
+    rows_per_s,
+    start_daemon,
+)
+from throughput import Rows, ours
+from workloads import Workload
+
+RANKS = 8
+
+
+def _loader(bench: Bench, workload: Workload, **keywords: Any) -> loaderd.Loader:
+    return loaderd.Loader(**workload.keywords | {"device": bench.device} | keywords)
+
+
+def _resnet(device: str) -> tuple[torch.nn.Module, Callable[..., torch.Tensor]]:
+    model = torchvision.models.resnet50().to(device, memory_format=torch.channels_last)
+    return model, lambda x, y: torch.nn.functional.cross_entropy(model(x.permute(0, 3, 1, 2) / 255), y)
+
+
+def _gpt(device: str) -> tuple[torch.nn.Module, Callable[..., torch.Tensor]]:
+    """GPT-2's small size, over 65,536 tokens."""
+    with torch.device(device):
+        layer = torch.nn.TransformerEncoderLayer(768, 12, 3072, 0, batch_first=True, norm_first=True)
+        body = torch.nn.TransformerEncoder(layer, 12, enable_nested_tensor=False)
+        embed, head = torch.nn.Embedding(65536, 768), torch.nn.Linear(768, 65536)
+        mask = torch.nn.Transformer.generate_square_subsequent_mask(2048, torch.device(device))
+
+    def loss(tokens: torch.Tensor) -> torch.Tensor:
+        tokens = tokens.long()
+        logits = head(body(embed(tokens), mask, is_causal=True))
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens.roll(-1, 1).flatten())
+
+    return torch.nn.ModuleList([embed, body, head]), loss
+
+
+def _training_trial(bench: Bench, workload: Workload, build: Any) -> Result:
+    start_daemon(bench.data.folder)
+    model, loss = build(bench.device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+    batches = _loader(bench, workload).steps()
+    resident = next(batches)
+
+    def step_s(source: Callable[[], Any], steps: int) -> float:
+        started = time.perf_counter()
+        for _ in range(steps):
+            with torch.autocast("cuda", torch.bfloat16):
+                value = loss(*source())
+            value.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        bench.settle()
+        return (time.perf_counter() - started) / steps
+
+    # The two take turns. Each starts with steps that are not counted, so the loader gains nothing by resting.
+    times: dict[str, list[float]] = {"resident_s": [], "fed_s": []}
+    for _ in range(bench.windows):
+        for samples, source in zip(times.values(), (lambda: resident, batches.__next__), strict=True):
+            step_s(source, 4)
+            samples.append(step_s(source, 8))
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def training(bench: Bench) -> Rows:
+    if bench.gpu:
+        yield "ResNet-50", isolated(partial(_training_trial, bench, bench.data.get("jpeg"), _resnet))
+        tokens = replace(bench.data.get("tokens"), batch_size=8)
+        yield "GPT", isolated(partial(_training_trial, bench, tokens, _gpt))
+
+
+def _ranks_trial(bench: Bench, workload: Workload, start: Callable[[int], Batches], ranks: int) -> Result:
+    context = multiprocessing.get_context("fork")
+    warm, rates = context.Barrier(ranks + 1, timeout=120), context.Queue()
+
+    def rank_main(rank: int) -> None:
+        bench.settle()
+        batches = start(rank)
+        next(batches)
+        warm.wait()
+        rows_per_s(bench, batches, workload.batch_size, 2 * bench.window_s)
+        rates.put(rows_per_s(bench, batches, workload.batch_size, bench.windows * bench.window_s))
+        for _ in batches:  # The others are still being measured.
+            pass
+
+    for rank in range(ranks):
+        context.Process(target=rank_main, args=(rank,)).start()
+    warm.wait()
+    each = [rates.get(timeout=120) for _ in range(ranks)]
+    return {"rows_per_s": sum(each), "least_fair_share": min(each) / statistics.mean(each), **memory_bytes()}
+
+
+def sharing(bench: Bench) -> Rows:
+    """Ranks of `large` on one daemon and one device."""
+    workload = bench.data.get("large")
+
+    def trial(world: int) -> Result:
+        start_daemon(bench.data.folder)
+        return _ranks_trial(
+            bench, workload, lambda rank: _loader(bench, workload, rank=rank, world=world).steps(), world
+        )
+
+    def data_loader(_: int) -> Batches:
+        return peers.data_loader(bench, workload, max(bench.cores // RANKS, 1))
+
+    yield "one rank", isolated(partial(trial, 1))
+    yield "eight ranks", isolated(partial(trial, RANKS))
+    yield "eight DataLoaders", isolated(partial(_ranks_trial, bench, workload, data_loader, RANKS))
+
+
+def _boundary_trial(bench: Bench, workload: Workload) -> Result:
+    start_daemon(bench.data.folder)
+    loader = _loader(bench, workload, subset=[0, min(workload.samples, 100 * workload.batch_size)])
+    first_steps: list[float] = []
+    other_steps: list[float] = []
+    last = time.perf_counter()
+    for _ in range(100):
+        steps = first_steps
+        for _ in loader:
+            now = time.perf_counter()
+            steps.append(now - last)
+            last, steps = now, other_steps
+    return {
+        "boundary_s": statistics.median(first_steps[1:]),
+        "others_p99_s": statistics.quantiles(other_steps, n=100)[-1],
+    }
+
+
+def _first_batch_trial(bench: Bench, workload: Workload) -> Result:
+    os.environ["LOADERD_EMBEDDED_ID"] = f"bench-{os.getpid()}"
+    torch.ones(1, device=bench.device).clone()
+    times = []
+    for _ in range(6):
+        started = time.perf_counter()
+        with _loader(bench, workload) as loader:
+            next(iter(loader))
+            bench.settle()
+            times.append(time.perf_counter() - started)
+        time.sleep(0.2)
+    subprocess.run([PROGRAMS / "loaderctl", "stop"], check=True, capture_output=True)
+    return {"cold_s": times[0], "warm_s": statistics.median(times[1:])}
+
+
+def _next_trial(bench: Bench, workload: Workload) -> Result:
+    start_daemon(bench.data.folder)
+    result = {}
+    for name, copy in (("default_s", True), ("lent_s", False)):
+        batches, times = _loader(bench, workload, copy=copy).steps(), []
+        for _ in range(1000):
+            started = time.perf_counter()
+            next(batches)
+            times.append(time.perf_counter() - started)
+            while time.perf_counter() - started < 0.001:  # A step, during which the daemon catches up.
+                pass
+        result[name] = statistics.median(times)
+    return result
+
+
+def latency(bench: Bench) -> Rows:
+    workload = bench.data.get("small")
+    yield "epoch boundary", isolated(partial(_boundary_trial, bench, workload))
+    yield "first batch", isolated(partial(_first_batch_trial, bench, workload))
+    yield "next()", isolated(partial(_next_trial, bench, workload))
+
+
+def two_cores(bench: Bench) -> Rows:
+    """`small` on the host, with daemon and consumer on the same two cores."""
+    bench, workload = replace(bench, device="cpu"), bench.data.get("small")
+
+    def confined(trial: Callable[[], Result]) -> Result:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+        return trial()
+
+    yield "loaderd, copy=False", isolated(lambda: confined(lambda: ours(bench, workload, copy=False)))
+    take = partial(peers.take_in_consumer, workload)
+    yield "np.take", isolated(lambda: confined(lambda: measure(bench, workload, take)))
+
+
+def growth(bench: Bench) -> Rows:
+    for name, share in (("a tenth", 0.1), ("all", 1.0)):
+        yield name, isolated(partial(ours, bench, bench.data.get("small", share)))

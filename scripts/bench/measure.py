@@ -1,0 +1,158 @@
+"""Runs a trial in a process of its own, and measures the rate, processor time and memory of all it starts."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import multiprocessing
+import os
+import signal
+import statistics
+import subprocess
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import loaderd
+import psutil
+import torch
+from workloads import Catalogue, Workload
+
+PROGRAMS = Path(loaderd.__file__).parent
+TRIAL_LIMIT_S = 300
+Result = dict[str, Any]
+Batches = Iterator[Sequence[torch.Tensor]]
+
+# Loaders last until their trial's process ends: dropping one may wait for its workers.
+_alive: list[Batches] = []
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What all trials of a run share."""
+
+    data: Catalogue
+    device: str
+    window_s: float
+    windows: int
+
+    @property
+    def gpu(self) -> bool:
+        return self.device != "cpu"
+
+    @property
+    def cores(self) -> int:
+        return len(os.sched_getaffinity(0))
+
+    def settle(self) -> None:
+        """Waits for the GPU. The first call makes the context, which no trial is charged for."""
+        if self.gpu:
+            torch.cuda.synchronize()
+
+
+def isolated(trial: Callable[[], Result]) -> Result:
+    """The parent never starts CUDA, so each child begins clean without importing PyTorch again."""
+    ours, theirs = multiprocessing.Pipe()
+    child = os.fork()
+    if child == 0:
+        os.setpgid(0, 0)
+        try:
+            theirs.send(trial())
+        except BaseException:
+            theirs.send({"error": traceback.format_exc()})
+        os._exit(0)
+    theirs.close()
+    try:
+        return dict(ours.recv()) if ours.poll(TRIAL_LIMIT_S) else {"error": "the trial did not end"}
+    except EOFError:
+        return {"error": "the trial's process died"}
+    finally:
+        # Its group holds the workers and the daemon that it started, and nothing else.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+
+
+def start_daemon(folder: Path, **config: Any) -> subprocess.Popen[bytes]:
+    """A daemon for this trial, which ends with it."""
+    socket = f"@loaderd-bench-{os.getpid()}"
+    with tempfile.NamedTemporaryFile("w", dir=folder, suffix=".json") as file:
+        json.dump(config, file)
+        file.flush()
+        daemon = subprocess.Popen(
+            [PROGRAMS / "loaderd", "--socket", socket, "--config", file.name], stderr=subprocess.PIPE
+        )
+        line = daemon.stderr.readline() if daemon.stderr else b""
+    if b"listening on" not in line:
+        raise RuntimeError(line.decode())
+    os.environ["LOADERD_SOCKET"] = socket
+    return daemon
+
+
+def stream_status() -> Result:
+    text = subprocess.run(
+        [PROGRAMS / "loaderctl", "status", "--json"], check=True, capture_output=True
+    ).stdout
+    return dict(json.loads(text)["daemons"][0]["streams"][-1])
+
+
+def _family() -> list[psutil.Process]:
+    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+
+def _cpu_s() -> float:
+    return float(sum(sum(process.cpu_times()[:2]) for process in _family()))
+
+
+def memory_bytes() -> Result:
+    """Proportional set sizes over this process and its descendants: in all, and without files' pages."""
+    sizes = {"Pss:": 0, "Pss_File:": 0}
+    for process in _family():
+        for line in Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines():
+            key, value, *_ = line.split()
+            if key in sizes:
+                sizes[key] += int(value) << 10
+    return {"pss_bytes": sizes["Pss:"], "own_pss_bytes": sizes["Pss:"] - sizes["Pss_File:"]}
+
+
+def rows_per_s(bench: Bench, batches: Batches, rows: int, seconds: float, burst: int = 1) -> float:
+    """Workers that each make whole batches deliver in bursts, so only whole bursts are counted."""
+    started, count = time.perf_counter(), 0
+    while count % burst or time.perf_counter() - started < seconds:
+        next(batches)
+        count += 1
+    bench.settle()
+    return count * rows / (time.perf_counter() - started)
+
+
+def measure(bench: Bench, workload: Workload, start: Callable[[], Batches], burst: int = 1) -> Result:
+    """Starts a loader, lets it warm up, and measures it over several windows."""
+    bench.settle()
+    started = time.perf_counter()
+    batches = start()
+    _alive.append(batches)
+    first = next(batches)
+    bench.settle()
+    first_batch_s = time.perf_counter() - started
+    right = workload.is_right(first)
+    # Whatever was prefetched during that check is used up here.
+    rows_per_s(bench, batches, workload.batch_size, 2 * bench.window_s, 3 * burst)
+
+    started, cpu_s = time.perf_counter(), _cpu_s()
+    rates = [
+        rows_per_s(bench, batches, workload.batch_size, bench.window_s, burst) for _ in range(bench.windows)
+    ]
+    cores = (_cpu_s() - cpu_s) / (time.perf_counter() - started)
+    return {
+        "rows_per_s": statistics.median(rates),
+        "spread": (max(rates) - min(rates)) / statistics.median(rates),
+        "bytes_per_s": statistics.median(rates) * workload.row_bytes,
+        "cores": cores,
+        "first_batch_s": first_batch_s,
+        **memory_bytes(),
+        "right": right and workload.is_right(next(batches)),
+    }

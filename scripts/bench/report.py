@@ -1,0 +1,125 @@
+"""Turns a run's results into tables and a chart."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+Results = dict[str, dict[str, dict[str, Any]]]
+CHARTED = ("large", "small", "tokens", "jpeg")
+
+
+def _rate_rows(results: Results) -> Iterator[str]:
+    yield (
+        "| Workload | Loader | Rows/s | GB/s | Spread | Cores | PSS, GB | Without files "
+        "| First batch, s | Check | Setting |"
+    )
+    yield "|---|---|--:|--:|--:|--:|--:|--:|--:|---|---|"
+    for section, loaders in results.items():
+        for name, row in loaders.items():
+            if "spread" in row:
+                yield (
+                    f"| {section} | {name} | {row['rows_per_s']:,.0f} | {row['bytes_per_s'] / 1e9:.2f} "
+                    f"| {row['spread']:.0%} | {row['cores']:.1f} | {row['pss_bytes'] / 1e9:.1f} "
+                    f"| {row['own_pss_bytes'] / 1e9:.1f} | {row['first_batch_s']:.2f} "
+                    f"| {'right' if row['right'] else 'WRONG'} | {row.get('setting', '')} |"
+                )
+
+
+def _measures(results: Results) -> Iterator[tuple[str, Callable[[], str]]]:
+    """Each fails with KeyError where its trials were not run."""
+
+    def ratio(section: str, first: str, second: str, key: str = "rows_per_s") -> Callable[[], str]:
+        return lambda: f"{results[section][first][key] / results[section][second][key]:.2f} times"
+
+    def text(section: str, name: str, pattern: str, **scales: float) -> Callable[[], str]:
+        return lambda: pattern.format(*(results[section][name][key] * scale for key, scale in scales.items()))
+
+    def share(name: str) -> Callable[[], str]:
+        return lambda: (
+            f"{results['large'][name]['bytes_per_s'] / results['ceiling']['copies']['bytes_per_s']:.0%}"
+        )
+
+    yield "The ceiling", text("ceiling", "copies", "{:.1f} GB/s", bytes_per_s=1e-9)
+    yield "large, share of the ceiling", share("loaderd")
+    yield "large, staged, share of the ceiling", share("loaderd, staged")
+    for section in (*CHARTED, "python-large", "python-jpeg", "table"):
+        for peer in ("DataLoader", "hand-tuned", "SPDL", "DALI", "index_select"):
+            yield f"{section}, against {peer}", ratio(section, "loaderd", peer)
+    for model in ("ResNet-50", "GPT"):
+        yield (
+            f"{model} step: fed from files, and resident",
+            text("training", model, "{:.2f} and {:.2f} ms", fed_s=1e3, resident_s=1e3),
+        )
+    yield "Eight ranks together, against one", ratio("sharing", "eight ranks", "one rank")
+    yield "The slowest rank, of its fair share", text("sharing", "eight ranks", "{:.0%}", least_fair_share=1)
+    yield (
+        "Their PSS without files, against eight DataLoaders",
+        ratio("sharing", "eight ranks", "eight DataLoaders", "own_pss_bytes"),
+    )
+    yield (
+        "Their PSS, against eight DataLoaders",
+        ratio("sharing", "eight ranks", "eight DataLoaders", "pss_bytes"),
+    )
+    yield (
+        "Step across an epoch boundary (median), and the others' 99th percentile",
+        text("latency", "epoch boundary", "{:.0f} and {:.0f} µs", boundary_s=1e6, others_p99_s=1e6),
+    )
+    yield (
+        "First batch of small: warm daemon, and cold",
+        text("latency", "first batch", "{:.3f} and {:.2f} s", warm_s=1, cold_s=1),
+    )
+    yield (
+        "next() with a batch ready: default, and copy=False",
+        text("latency", "next()", "{:.0f} and {:.0f} µs", default_s=1e6, lent_s=1e6),
+    )
+    yield (
+        "small on two cores without a GPU, against np.take",
+        ratio("two-cores", "loaderd, copy=False", "np.take"),
+    )
+    yield "Ten times the samples: rate", ratio("growth", "all", "a tenth")
+    yield (
+        "Ten times the samples: the daemon's private memory",
+        ratio("growth", "all", "a tenth", "daemon_private_bytes"),
+    )
+
+
+def tables(results: Results) -> str:
+    lines = [*_rate_rows(results), "", "| Measure | Result |", "|---|--:|"]
+    for name, value in _measures(results):
+        try:
+            lines.append(f"| {name} | {value()} |")
+        except KeyError:
+            continue
+    return "\n".join(lines) + "\n"
+
+
+def chart(results: Results, title: str, path: Path) -> None:
+    """Draws nothing if none of the four workloads was run."""
+    from matplotlib.figure import Figure
+
+    sections = [section for section in CHARTED if section in results]
+    if not sections:
+        return
+    figure = Figure(figsize=(3 * len(sections), 2.6), layout="constrained", facecolor="white")
+    figure.suptitle(title, fontsize=10)
+    for axes, section in zip(figure.subplots(1, len(sections), squeeze=False)[0], sections, strict=True):
+        key, scale, unit = (
+            ("rows_per_s", 1e-3, "thousand pictures/s")
+            if section == "jpeg"
+            else ("bytes_per_s", 1e-9, "GB/s")
+        )
+        rates = {
+            name: row[key] * scale for name, row in results[section].items() if key in row and "," not in name
+        }
+        bars = axes.barh(
+            list(rates),
+            list(rates.values()),
+            color=["#1f6feb" if name == "loaderd" else "#9aa4af" for name in rates],
+        )
+        axes.bar_label(bars, fmt="%.1f", padding=3, fontsize=9)
+        axes.set(title=section, xlabel=unit, xticks=[], xmargin=0.2)
+        axes.invert_yaxis()
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, dpi=130)

@@ -1,0 +1,129 @@
+"""Rates of loaderd and its peers on each workload, and the ceiling."""
+
+from __future__ import annotations
+
+import importlib.util
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import loaderd
+import peers
+import torch
+from measure import Batches, Bench, Result, isolated, measure, start_daemon, stream_status
+from workloads import Arrays, Workload
+
+Rows = Iterator[tuple[str, Result]]
+
+
+def ceiling(bench: Bench) -> Rows:
+    """Copies of 64 MiB: from pinned memory to the GPU, or within the host on all cores."""
+
+    def trial() -> Result:
+        source = torch.ones(64 << 20, dtype=torch.uint8, pin_memory=bench.gpu)
+        target = source.to(bench.device, copy=True)
+        rates = []
+        for _ in range(9):
+            started = time.perf_counter()
+            for _ in range(32):
+                target.copy_(source, non_blocking=True)
+            bench.settle()
+            rates.append(32 * len(source) / (time.perf_counter() - started))
+        return {"bytes_per_s": statistics.median(rates)}
+
+    yield "copies", isolated(trial)
+
+
+def ours(bench: Bench, workload: Workload, config: dict[str, Any] | None = None, **keywords: Any) -> Result:
+    """In a trial's process."""
+    daemon = start_daemon(bench.data.folder, **(config or {}))
+    keywords = workload.keywords | {"device": bench.device} | keywords
+    result = measure(bench, workload, lambda: loaderd.Loader(**keywords).steps())
+    status = stream_status()
+    with open(f"/proc/{daemon.pid}/status") as lines:
+        private_bytes = next(int(line.split()[1]) << 10 for line in lines if line.startswith("RssAnon"))
+    return result | {
+        "setting": f"{status['fields'][0]['route']}; limit: {status['limit']}",
+        "daemon_private_bytes": private_bytes,
+    }
+
+
+def best(bench: Bench, workload: Workload, start: Callable[[int], Batches], counts: Iterable[int]) -> Result:
+    """A peer at the fastest of several worker counts."""
+    results = [
+        isolated(partial(measure, bench, workload, partial(start, count), count))
+        | {"setting": f"{count} workers"}
+        for count in sorted({max(count, 1) for count in counts})
+    ]
+    fastest = max(results, key=lambda result: result.get("rows_per_s", 0))
+    return fastest | {"tried": {result["setting"]: result.get("rows_per_s") for result in results}}
+
+
+def _installed(package: str) -> bool:
+    try:
+        return importlib.util.find_spec(package) is not None
+    except ModuleNotFoundError:
+        return False
+
+
+def reference(name: str, bench: Bench) -> Rows:
+    workload, cores = bench.data.get(name), bench.cores
+    yield "loaderd", isolated(lambda: ours(bench, workload))
+    yield "loaderd, copy=False", isolated(lambda: ours(bench, workload, copy=False))
+    if name == "large" and bench.gpu:
+        yield "loaderd, staged", isolated(lambda: ours(bench, workload, {"pin_budget_bytes": 0}))
+    arrays = isinstance(workload, Arrays)
+    counts = (cores // 4, cores // 2, cores - 1) if arrays else (cores // 2, cores)
+    yield "DataLoader", best(bench, workload, partial(peers.data_loader, bench, workload), counts)
+    if arrays:
+        yield (
+            "hand-tuned",
+            best(bench, workload, partial(peers.hand_tuned, bench, workload), (cores // 8, *counts)),
+        )
+    if _installed("spdl.pipeline"):
+        yield "SPDL", best(bench, workload, partial(peers.spdl, bench, workload), counts)
+    if not arrays and _installed("nvidia.dali"):
+        yield "DALI", best(bench, workload, partial(peers.dali, bench, workload), counts)
+
+
+def python_dataset(name: str, bench: Bench) -> Rows:
+    """The same Python object and the same number of workers under both loaders."""
+    workload = bench.data.get(name)
+    workers = max(bench.cores // 2, 1) if name == "large" else bench.cores
+
+    def trial() -> Result:
+        return ours(
+            bench, workload, data=peers.dataset(workload, as_float=True), fields=None, num_workers=workers
+        )
+
+    yield "loaderd", isolated(trial)
+    yield (
+        "DataLoader",
+        best(bench, workload, partial(peers.data_loader, bench, workload, as_float=True), [workers]),
+    )
+
+
+def table(bench: Bench) -> Rows:
+    """Both sides prepare the next gather while the last is on its way."""
+    workload = bench.data.get("table")
+
+    def id_sets() -> list[torch.Tensor]:
+        return [torch.randint(workload.samples, (workload.batch_size,)) for _ in range(8)]
+
+    def gathers(sets: list[torch.Tensor]) -> Batches:
+        features = loaderd.Table(workload.paths, max_rows=workload.batch_size, device=bench.device)
+        for pending, _ in itertools.pairwise(map(features.gather, itertools.cycle(sets))):
+            yield pending.result()
+
+    def trial() -> Result:
+        start_daemon(bench.data.folder)
+        return measure(bench, workload, partial(gathers, id_sets()))
+
+    yield "loaderd", isolated(trial)
+    yield (
+        "index_select",
+        isolated(lambda: measure(bench, workload, partial(peers.index_select, bench, workload, id_sets()))),
+    )
