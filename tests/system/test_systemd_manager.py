@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -150,6 +151,16 @@ def test_first_consumer_starts_the_service_and_gets_its_rows(machine, service):
     report = machine.run("loaderctl", "doctor")  # Its file lies in /tmp.
     assert f"{service.socket} answers" in report
     assert report.count("every byte right") == 2
+
+
+def test_service_can_write_the_cache_folder(machine, service):
+    home = machine.folder / "home"
+    shutil.rmtree(home / ".cache", ignore_errors=True)
+    with tarfile.open(home / "x.tar", "w") as tar:
+        for number in range(20_000):
+            tar.addfile(tarfile.TarInfo(f"{number}.txt"))
+    assert machine.run("loaderctl", "check", "x.tar") == "20000 samples, none bad\n"
+    assert any(path.is_file() for path in (home / ".cache" / "loaderd").rglob("*"))
 
 
 def test_only_its_user_and_root_reach_the_service(machine, service):
