@@ -5,8 +5,8 @@
 #include "daemon/collate/image/resize.h"
 
 /* A decoder's reduction averages squares of pixels, which aliases unless the resize still has this many to
- * blend, each way, for every one that it delivers. */
-#define LEAST_OVERSAMPLING 3
+ * blend, each way, for every one that it delivers. With 3, small print is already off by over 2 levels. */
+#define LEAST_OVERSAMPLING 4
 
 struct renderer {
     struct buffer pixels, sideways;
