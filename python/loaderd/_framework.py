@@ -13,6 +13,7 @@ from ._transform import Field
 
 CPU = -1
 CAPTURING = "cannot take a batch while a CUDA graph is being captured; take it before the capture"
+GPU_PREFIXES = ("cuda", "GPU-", "MIG-")
 _NAMES = ("torch", "jax", "cupy", "numpy")
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from ._batch import Batch
 from ._dlpack import TYPES, Export
-from ._framework import CPU, Framework, Shard
+from ._framework import CPU, GPU_PREFIXES, Framework, Shard
 from ._native import Lease, Memory
 from ._transform import Field
 
@@ -49,7 +49,7 @@ class _JaxShard(Shard):
 
         def copy_batch(views: Sequence[Any]) -> tuple[list[Any], Any]:
             copies = [_convert(view, field) for view, field in zip(views, fields, strict=True)]
-            return copies, jnp.zeros((), jnp.uint8)
+            return copies, copies[0].ravel()[:1].copy()
 
         self._copy = jax.jit(copy_batch, keep_unused=True)
 
@@ -90,7 +90,7 @@ class Adapter(Framework):
 
     def current_gpu(self) -> int:
         device = self.default_device()
-        return int((device if device.platform == "gpu" else self._gpus()[0]).local_hardware_id)
+        return int((device if device.platform != "cpu" else self._gpus()[0]).local_hardware_id)
 
     def _gpus(self) -> list[Any]:
         try:
@@ -101,12 +101,12 @@ class Adapter(Framework):
     def device_name(self, device: Any) -> str:
         is_device = isinstance(device, jax.Device)
         self._hardware_ids.append(device.local_hardware_id if is_device else 0)
-        if is_device and device.platform not in ("cpu", "gpu"):
+        if is_device and device.platform not in ("cpu", "gpu", "cuda"):
             raise ValueError(f"cannot deliver to the JAX device {device}; give a CPU or an NVIDIA GPU")
         if is_device:
             return "cpu" if device.platform == "cpu" else f"cuda:{device.local_hardware_id}"
         name = super().device_name(device)
-        if name.startswith(("cuda", "GPU-", "MIG-")):
+        if name.startswith(GPU_PREFIXES):
             self._gpus()
         return name
 
@@ -154,7 +154,7 @@ class Adapter(Framework):
             self.free_slot()
 
     def give_back(self, lease: Lease, shards: Sequence[Shard]) -> None:
-        """JAX does not reveal the stream that it computes on, so the slot is kept until its copies are done."""
+        """JAX hides the stream that it computes on, so the slot is kept until its copies are done."""
         tokens = [shard.token for shard in shards if isinstance(shard, _JaxShard) and shard.token is not None]
         self._pending.append((lease, tokens))
 

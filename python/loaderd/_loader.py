@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import operator
 import os
@@ -133,13 +134,17 @@ class Loader:
         session = self._open()
         if not self._copy:
             session.recall()
-        lease = session.take()
-        if lease is None:
-            self._midway = False
-            return None, True
-        last = lease.last
-        self._midway = not last
-        return _batch(session, lease, self._copy), last
+        here = session.stream.tell()
+        try:
+            lease = session.take()
+            batch, over = (_batch(session, lease, self._copy), lease.last) if lease else (None, True)
+        except BaseException:
+            # Ctrl-C or a failed copy must not count a batch that the loop never got.
+            with contextlib.suppress(Exception):
+                session.stream.seek(*here)
+            raise
+        self._midway = not over
+        return batch, over
 
     def peek(self) -> Batch:
         """A copy of the batch at the current position, which stays where it is."""

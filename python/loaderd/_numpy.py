@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ._framework import Framework, Shard
+from ._framework import GPU_PREFIXES, Framework, Shard
 from ._native import Memory
 from ._transform import Field
 
@@ -72,7 +72,7 @@ class Adapter(Framework):
 
     def device_name(self, device: Any) -> str:
         name = super().device_name(device)
-        return super().device_name("cuda") if name.startswith(("cuda", "GPU-", "MIG-")) else name
+        return super().device_name("cuda") if name.startswith(GPU_PREFIXES) else name
 
     def has_dtype(self, name: str) -> bool:
         dtype = find_dtype(name)

@@ -33,7 +33,8 @@ def is_dataset(data: Any) -> bool:
     if hasattr(data, "__len__") and hasattr(data, "__getitem__"):
         return True
     raise TypeError(
-        f"cannot load from a {type(data).__name__}; give paths, arrays, or an object with __len__ and __getitem__"
+        f"cannot load from a {type(data).__name__}; give paths, arrays, or an object with __len__ and "
+        "__getitem__"
     )
 
 

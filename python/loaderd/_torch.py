@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ._dlpack import TYPES, Export
-from ._framework import CAPTURING, CPU, Framework, Shard
+from ._framework import CAPTURING, CPU, GPU_PREFIXES, Framework, Shard
 from ._native import Memory
 from ._transform import Field
 
@@ -17,7 +17,7 @@ def _public_stream_handle(ordinal: int) -> int:
     return int(torch.cuda.current_stream(ordinal).cuda_stream)
 
 
-# The public way builds a Stream object, which takes microseconds. torch.compile's output uses the private one.
+# The public way builds a Stream object, which takes microseconds. Compiled code uses the private one.
 _stream_handle: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream_handle)
 
 
@@ -73,7 +73,7 @@ class Adapter(Framework):
 
     def device_name(self, device: Any) -> str:
         name = super().device_name(device)
-        if name.startswith(("cuda", "GPU-", "MIG-")):
+        if name.startswith(GPU_PREFIXES):
             self._start_cuda()
         return name
 

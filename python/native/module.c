@@ -76,6 +76,7 @@ static int (*const initializers[])(PyObject *module) = {
     stream_init,
     lease_init,
     memory_init,
+    feed_init,
 };
 
 PyMODINIT_FUNC PyInit__native(void);
