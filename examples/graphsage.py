@@ -70,7 +70,8 @@ def train(path: Path, nodes: int, steps: int, device: str) -> None:
     model = GraphSage().to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 
-    with loaderd.Table(path, max_rows=SEEDS * (1 + FANOUT + FANOUT**2), device=device) as features:
+    max_rows = SEEDS * (1 + FANOUT + FANOUT**2)
+    with loaderd.Table(path, max_rows=max_rows, device=device, framework="torch") as features:
         upcoming = sample_hops(neighbours, rng)
         pending = features.gather(np.concatenate(upcoming))
         for step in range(1, steps + 1):

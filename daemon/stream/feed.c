@@ -41,6 +41,7 @@ struct feed {
     pthread_mutex_t lock; /* Covers the rest. Taken after feeds.lock. */
     pthread_cond_t room;
     LIST_HEAD(, worker) workers;
+    uint64_t arrived, admitted; /* Requests get workers in turn, so that the earliest batch is made first. */
     struct feed_status status;
     bool cancelled;
 };
@@ -125,7 +126,7 @@ static int worker_add(struct feed *feed, int socket, struct error *err) {
     pthread_mutex_lock(&feed->lock);
     LIST_INSERT_HEAD(&feed->workers, worker, link);
     feed->status.workers++;
-    pthread_cond_signal(&feed->room);
+    pthread_cond_broadcast(&feed->room);
     pthread_mutex_unlock(&feed->lock);
     return 0;
 }
@@ -171,9 +172,12 @@ static struct worker *worker_choose(const struct feed *feed) {
 static struct worker *request_begin(struct feed *feed, uint64_t *number) {
     struct worker *worker = NULL;
     pthread_mutex_lock(&feed->lock);
-    while (!feed->cancelled && !(worker = worker_choose(feed)))
+    uint64_t arrival = feed->arrived++;
+    while (!feed->cancelled && (feed->admitted != arrival || !(worker = worker_choose(feed))))
         pthread_cond_wait(&feed->room, &feed->lock);
     if (worker) {
+        feed->admitted++;
+        pthread_cond_broadcast(&feed->room);
         *number = worker->issued++;
         while (worker->sent != *number)
             pthread_cond_wait(&worker->turn, &feed->lock);

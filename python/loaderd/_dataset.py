@@ -9,10 +9,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import _native
+from ._maker import Job
 from ._probe import Finding, probe
 from ._samples import LENGTH_SUFFIX, Column
 from ._supply import Supply
-from ._workers import InlineWorker, Job, Workers
+from ._workers import InlineWorker, Workers
 
 _MOST_WORKERS = 256
 _MOST_FIELDS = 256
@@ -80,13 +81,14 @@ class DatasetSupply(Supply):
         samples = len(self._dataset)
         if not samples:
             raise ValueError("the dataset holds no samples, so there is no step to take; give one that does")
-        finding = probe(self._dataset, _selection(spec.get("select")), in_child=self._count > 0)
+        wanted = _selection(spec.get("select"))
+        finding = probe(self._dataset, wanted, in_child=self._count > 0)
         if finding.code:
             raise ValueError(finding.text) from finding.cause
         spec["fields"] = {name: dict(options) for name, options in (spec.get("fields") or {}).items()}
         columns = _plan_columns(finding, spec["fields"])
         spec["data"] = self._declare(samples, columns)
-        self._job = Job(self._dataset, columns, token=secrets.token_hex(16))
+        self._job = Job(self._dataset, columns, selected=wanted is not None, token=secrets.token_hex(16))
         spec["feed"] = {"token": self._job.token, "workers": max(self._count, 1)}
 
     def _declare(self, samples: int, columns: Mapping[str, Column]) -> dict[str, str]:

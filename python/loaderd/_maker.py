@@ -8,12 +8,13 @@ import random
 import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ._link import Link, Task
-from ._samples import Column, FieldWriter, UnfitSample, split
+from ._samples import Column, FieldWriter, UnfitSample, split, surplus
 
 # What the daemon's messages have room for, once line ends are escaped.
 _SUMMARY_CHARS = 300
@@ -81,22 +82,31 @@ def fetch(dataset: Any, index: int, key: int) -> object:
     return dataset[index]
 
 
+@dataclass(frozen=True)
+class Job:
+    """All that a worker needs."""
+
+    dataset: Any
+    columns: Mapping[str, Column]
+    selected: bool  # The user chose among the fields, so a sample may have any others.
+    token: str
+
+
 class Maker:
     """Serves the tasks of one link."""
 
-    def __init__(self, dataset: Any, columns: Mapping[str, Column], link: Link) -> None:
-        self._dataset = dataset
-        self._columns = columns
+    def __init__(self, job: Job, link: Link) -> None:
+        self._job = job
         self.link = link
         self._writers: list[FieldWriter] = []
-        self._fetches_many = bool(getattr(dataset, "__getitems__", None))
+        self._fetches_many = bool(getattr(job.dataset, "__getitems__", None))
 
     def serve(self) -> tuple[int, Exception] | None:
         """Waits for one message and acts on it. Gives the sample that failed, if one did, and why."""
         task = self.link.receive()
         if task is None:
             return None
-        self._writers = self._writers or [FieldWriter(field, self._columns) for field in self.link.fields]
+        self._writers = self._writers or [FieldWriter(field, self._job.columns) for field in self.link.fields]
         count = len(task.indices)
         targets = [
             (writer, np.ndarray((count, *writer.shape), writer.dtype, self.link.memory, offset))
@@ -105,7 +115,9 @@ class Maker:
         samples = self._fetch_many(task) if self._fetches_many and count > 1 else None
         for row, index in enumerate(task.indices):
             try:
-                values = split(samples[row] if samples else fetch(self._dataset, index, task.keys[row]))
+                values = split(samples[row] if samples else fetch(self._job.dataset, index, task.keys[row]))
+                if len(values) > len(self._job.columns) and not self._job.selected:
+                    raise surplus(values, self._job.columns)
                 for writer, rows in targets:
                     writer.write(rows, row, values)
             except Exception as error:
@@ -123,7 +135,7 @@ class Maker:
         seed(task.keys[0])
         before = _generator_states()
         try:
-            samples = self._dataset.__getitems__(list(task.indices))
+            samples = self._job.dataset.__getitems__(list(task.indices))
         except Exception:
             return None
         whole = isinstance(samples, (list, tuple)) and len(samples) == len(task.indices)

@@ -32,6 +32,12 @@ def _unfit(name: str, text: str, code: int = errno.EINVAL) -> UnfitSample:
     return UnfitSample(f'the field "{name}" {text}', code)
 
 
+def surplus(names: Collection[str], known: Collection[str]) -> UnfitSample:
+    """The error for a sample with more fields than the first had."""
+    name = next(name for name in names if name not in known)
+    return _unfit(name, "is not in other samples; give every sample the same fields, or use `select`")
+
+
 def split(sample: object) -> dict[str, Any]:
     """A sample's values by field name."""
     if isinstance(sample, (tuple, list)):

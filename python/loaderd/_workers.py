@@ -13,28 +13,15 @@ import select
 import signal
 import time
 import weakref
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
 
 from . import _fork, _native
 from ._link import Link
-from ._maker import Maker, generators_kept
-from ._samples import Column
+from ._maker import Job, Maker, generators_kept
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.002, 0.1
 _PARENT_CHECK_S = 1.0
 _INLINE_WAIT_MS = 20
 _KEPT_EXCEPTIONS = 8
-
-
-@dataclass(frozen=True)
-class Job:
-    """All that a worker needs."""
-
-    dataset: Any
-    columns: Mapping[str, Column]
-    token: str
 
 
 class _Note:
@@ -57,7 +44,7 @@ def _worker_run(job: Job, address: _Note, trouble: _Note, supervisor: int) -> No
     while True:
         try:
             with contextlib.closing(Link(address.read(), job.token)) as link:
-                maker = Maker(job.dataset, job.columns, link)
+                maker = Maker(job, link)
                 while True:
                     maker.serve()
                     _fork.flush_output()  # A worker ends by SIGKILL.
@@ -148,7 +135,7 @@ class InlineWorker:
         try:
             if not self._maker:
                 link = Link(_native.stream_socket(self._stream), self._job.token)
-                self._maker = Maker(self._job.dataset, self._job.columns, link)
+                self._maker = Maker(self._job, link)
             waiting = select.poll()
             waiting.register(self._ready_fd, select.POLLIN)
             waiting.register(self._maker.link, select.POLLIN)
