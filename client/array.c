@@ -81,7 +81,7 @@ int loaderd_array_create(const char *dtype, uint32_t ndim, const int64_t *shape,
                             .references = 1,
                             .lock = PTHREAD_MUTEX_INITIALIZER};
     rc = array_map(made, last_error());
-    if (rc < 0) {
+    if (!made->mapping) {
         loaderd_array_destroy(made);
         /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): destroy dropped the only reference. */
         return rc;
