@@ -38,7 +38,8 @@ for name in $(printf '%s\n' "${@#-l}" | sort -u); do
 done
 
 # Debian's notices point to the usual licences instead of quoting them.
-for file in $(cat /dev/null "${found[@]}" | grep -o '/usr/share/common-licenses/[[:alnum:].-]*[[:alnum:]]' | sort -u); do
+mapfile -t common < <(grep -ho '/usr/share/common-licenses/[[:alnum:].-]*[[:alnum:]]' /dev/null "${found[@]}" | sort -u)
+for file in "${common[@]}"; do
     heading "$file"
     cat "$file"
 done
