@@ -30,6 +30,9 @@ class Loader:
     The stream opens at first use, which is also when the device, rank and world are resolved.
     """
 
+    # Lightning reads this from whatever has a `sampler`.
+    batch_sampler = None
+
     def __init__(
         self,
         data: Any,
@@ -66,6 +69,7 @@ class Loader:
         if self._closed:
             raise ValueError("the loader is closed; make a new one")
         if self._session is None:
+            # Made here, since a lock would keep an unused loader from being pickled.
             with vars(self).setdefault("_opening", threading.Lock()):
                 self._session = self._session or self._start()
         return self._session

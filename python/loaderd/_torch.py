@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,10 +22,17 @@ def _public_stream_handle(ordinal: int) -> int:
 _stream_handle: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream_handle)
 
 
+def _host_clone(view: torch.Tensor) -> torch.Tensor:
+    """Copies on this thread. `clone` waits for OpenMP's, for milliseconds when the cores are busy."""
+    copy = torch.empty_like(view)
+    ctypes.memmove(copy.data_ptr(), view.data_ptr(), view.nbytes)
+    return copy
+
+
 def _copier(field: Field, device: torch.device) -> Callable[[torch.Tensor], torch.Tensor]:
     """Makes a field's copy with one launch, whatever its options."""
     if field.plain:
-        return torch.Tensor.clone
+        return _host_clone if device.type == "cpu" else torch.Tensor.clone
     dtype = getattr(torch, field.cast)
     if field.scale is None:
         return lambda view: view.to(dtype, copy=True, memory_format=torch.contiguous_format)

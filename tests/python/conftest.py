@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "system"))
+# Threads that spin for each other crawl when other tests have the cores.
+os.environ["OMP_NUM_THREADS"] = "1"
 # JAX reads these when it starts. It must leave GPU memory for the other frameworks.
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"

@@ -13,7 +13,7 @@ from harness import Daemon
 from loader_helpers import DEVICES, finish, free_port, order, python, script
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
 
 def torchrun(port, node, nodes, ranks):
