@@ -77,7 +77,7 @@ Base.IteratorSize(::Type{Loader}) = Base.SizeUnknown()
 Base.IteratorEltype(::Type{Loader}) = Base.EltypeUnknown()
 
 function Base.show(io::IO, loader::Loader)
-    fields = ("$(repr(field.name)) $(field.type)$(field.dims)" for field in loader.fields)
+    fields = ("$(repr(field.name)) $(field.type) $(Tuple(field.dims))" for field in loader.fields)
     print(io, "Loaderd.Loader(", loader.steps, " batches of ", join(fields, ", "), ")")
 end
 

@@ -57,6 +57,7 @@ end
         wait(collector)
     end
     GC.gc()
+    @test CUDA.MIGRATIONS[] > 100 skip = Threads.nthreads() < 4
     for kept in results
         @test length(kept) == 7 + 3
         @test all(is_right(step, indices, samples) for (step, indices) in kept)

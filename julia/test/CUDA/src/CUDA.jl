@@ -23,6 +23,7 @@ const LOCK = ReentrantLock()
 const CONTEXTS = Dict{Int,Handle}()
 const STREAMS = Pair{Int,Handle}[]
 const LIVE = Pair{Int,UInt}[]
+const MIGRATIONS = Threads.Atomic{Int}(0)
 
 check(result) = result == 0 || error("CUDA error $result")
 
@@ -38,9 +39,25 @@ end
 current() = task_local_storage(:device)
 device!(f, device::CuDevice) = task_local_storage(f, :device, device.ordinal)
 
-# Yields first, which invites the task to move to another thread in the middle of a batch.
+# A plain yield mostly comes back on the same thread, so this keeps that thread busy until the task has moved.
+function migrate()
+    task, home = current_task(), Threads.threadid()
+    (task.sticky || Threads.nthreads() < 4) && return
+    moved = Threads.Atomic{Bool}(false)
+    yieldto(Task() do
+        schedule(task)
+        while !moved[]
+            GC.safepoint()
+            Libc.systemsleep(0.0001)
+        end
+    end)
+    moved[] = true
+    Threads.atomic_add!(MIGRATIONS, Int(Threads.threadid() != home))
+end
+
+# Any call of CUDA.jl may yield, so the task changes threads before each.
 function activate(ordinal=current())
-    yield()
+    migrate()
     check(@ccall DRIVER.cuCtxSetCurrent(context(ordinal)::Handle)::Cint)
 end
 
