@@ -28,7 +28,11 @@ def row_key(seed, epoch, position):
 
 def permute(size, seed, epoch, positions):
     """The place that the shuffle gives each of the positions."""
-    keys = [at(epoch_key(seed, 0, epoch), r) for r in range(8)]
+    return permute_by_key(size, epoch_key(seed, 0, epoch), positions)
+
+
+def permute_by_key(size, key, positions):
+    keys = [at(key, r) for r in range(8)]
     domain = max(size, 256)
     lows = 2 ** (((domain - 1).bit_length() + 1) // 2)
     highs = -(-domain // lows)
@@ -100,3 +104,27 @@ def epoch_steps(order, *, global_batch_size, rank=0, world=1, slices=1, tail="ke
             first += len(share)
         steps.append(Step(-(-start // global_batch_size), start, len(taken), parts))
     return steps
+
+
+def mix_quotas(weights, epoch_size):
+    total = 0.0
+    for weight in weights:
+        total += weight
+    shares = [weight / total * epoch_size for weight in weights]
+    quotas = [int(share) for share in shares]
+    ranked = sorted((i for i, weight in enumerate(weights) if weight), key=lambda i: -(shares[i] % 1))
+    for i in ranked[: epoch_size - sum(quotas)]:
+        quotas[i] += 1
+    return quotas
+
+
+def mix_order(parts, quotas, *, epoch=0, shuffle=False, seed=0):
+    """The sample at each position. `parts` has the indices, in the joined data, that each part may give."""
+    drawn = []
+    for number, (samples, quota) in enumerate(zip(parts, quotas, strict=True)):
+        for offset in range(quota):
+            turn, place = divmod(epoch * quota * shuffle + offset, len(samples))
+            if shuffle:
+                [place] = permute_by_key(len(samples), at(epoch_key(seed, 2, turn), number), [place])
+            drawn.append(samples[place])
+    return epoch_order(None, epoch=epoch, shuffle=shuffle, seed=seed, subset=drawn)
