@@ -11,6 +11,7 @@
 #define MAGIC "MMIDIDX"
 #define HEADER_BYTES 34U
 #define STEP_BYTES (32 * KIB)
+#define STEP_SEQUENCES 65536U
 
 /* One of the .idx's three arrays, read from start to end. */
 struct table {
@@ -85,7 +86,7 @@ static int scan_sequences(struct scan *scan, uint64_t end, struct error *err) {
                              scan->idx->path, scan->sequence, (int32_t)length, (int64_t)offset,
                              scan->tokens * token_bytes);
         scan->tokens += length;
-        if (scan->sequence % STEP_BYTES == 0 &&
+        if (scan->sequence % STEP_SEQUENCES == 0 &&
             open_context_step(scan->context, "indexing", scan->sequence, scan->header->sequences, err))
             return err->code;
     }
