@@ -35,6 +35,7 @@ ifndef TEST_PYTHON
 TEST_PYTHON := $(VENV)/bin/python
 TEST_PACKAGES := $(VENV)/tests.stamp
 FRAMEWORK_PACKAGES := $(VENV)/tests/python.stamp
+GPU_PACKAGES := $(VENV)/tests/gpu.stamp
 endif
 
 # Unpacked, because installing the package would start a Prometheus server. Its test is skipped without it.

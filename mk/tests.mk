@@ -45,8 +45,10 @@ test-tools: $(TEST_PACKAGES) $(call in_plain_suite,python,$(FRAMEWORK_PACKAGES))
 	$(call in_plain_suite,julia,$(filter $(FETCHED_JULIA),$(JULIA)))
 
 # The downloads run beside the compiler.
+test: DOWNLOADS = test-tools
+test-gpu: DOWNLOADS = test-tools JULIA= $(call in_plain_suite,python,$(GPU_PACKAGES))
 test test-gpu: test-deps
-	@+$(parallel_make) test-tools & $(parallel_make) test-programs; built=$$?; wait $$! && exit $$built
+	@+$(parallel_make) $(DOWNLOADS) & $(parallel_make) test-programs; built=$$?; wait $$! && exit $$built
 	@$(call run_tests,$(if $(filter test-gpu,$@),--gpu))
 
 BUNDLE ?= $(BUILD)/bundle
