@@ -57,7 +57,7 @@ for epoch in range(args.epochs):
     for image, label in train:
         weights = step(weights, image, label, 0.3 * (1 - epoch / args.epochs))
 
-    hits = []
+    hits: list[bool] = []
     for batch in test:
         image, label = batch
         # Shards have equal sizes, so the last step may hold filler.

@@ -16,6 +16,9 @@ from ._framework import CPU, GPU_PREFIXES, Framework, Shard
 from ._native import Lease, Memory
 from ._transform import Field
 
+# Its options appear at run time, so a type checker knows none.
+_config: Any = jax.config
+
 # JAX takes an unknown subclass of tuple for a leaf, and could not pass it to a jitted function.
 jax.tree_util.register_pytree_node(Batch, lambda batch: (tuple(batch), None), lambda _, fields: Batch(fields))
 
@@ -23,7 +26,7 @@ jax.tree_util.register_pytree_node(Batch, lambda batch: (tuple(batch), None), la
 def _convert(view: Any, field: Field) -> Any:
     if field.axes:
         view = view.transpose(field.axes)
-    if field.scale is not None:
+    if field.scale is not None and field.shift is not None:
         # Broadcast by hand, for programs that forbid implicit rank promotion.
         scale, shift = (jnp.broadcast_to(values, view.shape) for values in (field.scale, field.shift))
         view = view.astype(scale.dtype) * scale + shift
@@ -62,7 +65,8 @@ class _JaxShard(Shard):
     def copy(self, views: Sequence[Any]) -> list[Any]:
         with _without_mesh():
             copies, self.token = self._copy(views)
-        if jax.config.jax_disable_jit:
+        # Without jit each copy is a computation of its own, which the token does not cover.
+        if _config.jax_disable_jit:
             jax.block_until_ready(copies)
         return list(copies)
 
@@ -85,7 +89,7 @@ class Adapter(Framework):
         self._slice_count = 1
 
     def default_device(self) -> Any:
-        chosen = jax.config.jax_default_device
+        chosen = _config.jax_default_device
         return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
 
     def current_gpu(self) -> int:

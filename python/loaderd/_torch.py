@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from ._dlpack import TYPES, Export
 from ._framework import CAPTURING, CPU, GPU_PREFIXES, Framework, Shard
@@ -50,7 +51,7 @@ class _TorchShard(Shard):
     def view(self, memory: Memory, address: int, rows: int, field: Field) -> Any:
         # A view that was first needed during evaluation must serve training too.
         with torch.inference_mode(False):
-            view = torch.from_dlpack(Export(memory, address, rows, field, self.ordinal).__dlpack__())
+            view = from_dlpack(Export(memory, address, rows, field, self.ordinal).__dlpack__())
             return view.permute(field.axes) if field.axes else view
 
     def copy(self, views: Sequence[Any]) -> list[Any]:

@@ -1,6 +1,7 @@
 """What the Python package's tests share."""
 
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -26,6 +27,7 @@ def numbers(count=100, **keywords):
     return loaderd.Loader(np.arange(count), framework="numpy", **keywords)
 
 
+@functools.cache
 def order(epoch, count=100, seed=0):
     return epoch_order(count, epoch=epoch, shuffle=True, seed=seed).tolist()
 
