@@ -12,6 +12,7 @@
 #include "daemon/keys.h"
 #include "daemon/order/random.h"
 #include "daemon/stream/subset.h"
+#include "daemon/topology.h"
 
 #define MOST_LISTED UINT64_C(10000)
 
@@ -87,15 +88,20 @@ static int rows_check(struct check *check, struct collate_scratch *scratch, uint
     for (uint32_t field = 0; field < check->field_count; buffer += field_bytes(check, field++))
         out[field] = buffer;
     int rc = subset_read(check->subset, scratch, places, rows, indices, err);
-    for (uint64_t row = 0; rc == 0 && row < rows; row++) {
+    /* A fill prepares all its rows, so runs start short after a bad sample, in case more of them follow. */
+    for (uint64_t row = 0, run_rows = rows; rc == 0 && row < rows;) {
         struct collate_task task = {
-            .rows = rows - row, .indices = indices + row, .keys = keys + row, .out = out};
+            .rows = min_u64(run_rows, rows - row), .indices = indices + row, .keys = keys + row, .out = out};
         uint64_t bad_row = 0;
         rc = collator_fill(check->collator, scratch, &task, &bad_row, err);
-        if (rc != -EBADMSG)
-            break;
-        row += bad_row;
-        rc = finding_add(check, first + row, indices[row], err);
+        if (rc == -EBADMSG) {
+            rc = finding_add(check, first + row + bad_row, indices[row + bad_row], err);
+            row += bad_row + 1;
+            run_rows = 1;
+        } else {
+            row += task.rows;
+            run_rows *= 2;
+        }
     }
     return rc;
 }
@@ -206,7 +212,7 @@ json_t *request_check(const json_t *request, struct open_context *context, struc
     struct check *check = calloc(1, sizeof *check);
     if (!check)
         return NULL;
-    check->lane.run = check_turn;
+    check->lane = (struct pool_lane){.run = check_turn, .node = NODE_ANY};
     check->context = context;
     pthread_mutex_init(&check->lock, NULL);
     pthread_cond_init(&check->buffer_retired, NULL);

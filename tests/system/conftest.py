@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
 
 import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import Ctl, Daemon, gpu  # noqa: E402
+from harness import BUILD, Ctl, Daemon, gpu  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -44,3 +45,9 @@ def corpus():
     if not os.environ.get("LOADERD_CORPUS"):
         pytest.skip("LOADERD_CORPUS does not name the folder of public test files")
     return Path(os.environ["LOADERD_CORPUS"]).resolve()
+
+
+@pytest.fixture
+def unsanitized():
+    if re.search(rb"__[at]san_init", (BUILD / "loaderd").read_bytes()):
+        pytest.skip("a sanitizer has memory, threads and costs of its own")

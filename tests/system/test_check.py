@@ -71,10 +71,11 @@ def test_exactly_the_spoilt_samples_of_a_tar_are_listed(ctl, seed):
     assert all("x.tar" in each["error"] for each in found["bad"])
 
 
+@pytest.mark.usefixtures("unsanitized")
 def test_only_the_first_ten_thousand_are_listed_but_all_are_counted(ctl):
-    tar_write(ctl.folder / "x.tar", [("0.jpg", jpeg(16)), ("1.jpg", b"")])
+    tar_write(ctl.folder / "x.tar", [("0.txt", b"a"), ("0.cls", b"1"), ("1.txt", b"b")])
     ctl.save("picks.npy", np.array([0] + [1] * 25_000))
-    spec = {"data": "x.tar", "fields": {"jpg": {"image": {"size": 8}}}, "subset": "picks.npy"}
+    spec = {"data": "x.tar", "select": ["cls"], "subset": "picks.npy"}
     lines = ctl.run("check", spec, status=1).stdout.splitlines()
     assert (len(lines), lines[-1]) == (10_001, "and 15000 more")
 

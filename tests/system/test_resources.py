@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import BUILD, Ctl, assert_same, save_sparse, wait_for
+from harness import Ctl, assert_same, save_sparse, wait_for
 
 MIB = 1 << 20
 
@@ -31,12 +31,6 @@ def stays_quiet(pid):
     before = activity(pid)
     time.sleep(1.2)  # The span that is watched: longer than a tick of once a second.
     return activity(pid) == before
-
-
-@pytest.fixture
-def unsanitized():
-    if re.search(rb"__[at]san_init", (BUILD / "loaderd").read_bytes()):
-        pytest.skip("a sanitizer has memory and threads of its own")
 
 
 @pytest.mark.usefixtures("unsanitized")

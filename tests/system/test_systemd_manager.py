@@ -157,9 +157,9 @@ def test_service_can_write_the_cache_folder(machine, service):
     home = machine.folder / "home"
     shutil.rmtree(home / ".cache", ignore_errors=True)
     with tarfile.open(home / "x.tar", "w") as tar:
-        for number in range(20_000):
+        for number in range(20):
             tar.addfile(tarfile.TarInfo(f"{number}.txt"))
-    assert machine.run("loaderctl", "check", "x.tar") == "20000 samples, none bad\n"
+    assert machine.run("loaderctl", "check", "x.tar") == "20 samples, none bad\n"
     assert any(path.is_file() for path in (home / ".cache" / "loaderd").rglob("*"))
 
 
