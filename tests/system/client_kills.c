@@ -102,7 +102,7 @@ static void consumer_finish(struct consumer *consumer, unsigned least_rings) {
 }
 
 SCENARIO(client_kills, the_sequence_equals_an_unbroken_run) {
-    unsigned seed = scenario_seed(), kills = strcmp(getenv("LOADERD_SOAK") ?: "", "1") == 0 ? 200 : 20;
+    unsigned seed = scenario_seed(), kills = scenario_is_full() ? 200 : 20;
     data_write_small(SAMPLES);
     struct process daemon = daemon_start(NULL);
     loaderd_stream *stream = stream_open(SMALL_DATA ", " ORDER);

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "common/util.h"
 #include "tests/system/scenario.h"
 
 static bool daemon_listens(const struct process *daemon) {
@@ -36,11 +37,20 @@ void daemon_stop(struct process *daemon) {
     process_finish(daemon);
 }
 
+int daemon_control(const char *words) {
+    const char *argv[16] = {TEXT("%s/loaderctl", getenv("LOADERD_BUILD"))};
+    char *rest = TEXT("%s", words);
+    for (size_t i = 1; rest; i++) {
+        REQUIRE(i + 1 < ARRAY_COUNT(argv));
+        argv[i] = strsep(&rest, " ");
+    }
+    struct process ctl = process_start(argv, "ctl.log");
+    return process_wait(&ctl);
+}
+
 json_t *daemon_status(void) {
-    const char *argv[] = {TEXT("%s/loaderctl", getenv("LOADERD_BUILD")), "status", "--json", NULL};
-    struct process ctl = process_start(argv, "status.log");
-    process_finish(&ctl);
-    json_t *all = json_load_file("status.log", 0, NULL), *status;
+    REQUIRE_OK(daemon_control("status --json"));
+    json_t *all = json_load_file("ctl.log", 0, NULL), *status;
     REQUIRE_OK(json_unpack(all, "{s:[O!]}", "daemons", &status));
     json_decref(all);
     return status;
@@ -87,4 +97,20 @@ bool daemon_stream_has_note(uint64_t stream_id, const char *part) {
     }
     json_decref(status);
     return found;
+}
+
+bool daemon_stream_goes(uint64_t stream_id, const char *wanted) {
+    json_t *status = daemon_status(), *entry;
+    bool goes = false;
+    size_t i;
+    json_array_foreach (json_object_get(status, "streams"), i, entry) {
+        json_int_t id;
+        const char *route, *reason;
+        if (json_unpack(entry, "{s:I, s:[{s:s, s:s}]}", "id", &id, "fields", "route", &route, "reason",
+                        &reason) == 0 &&
+            (uint64_t)id == stream_id)
+            goes = strcmp(route, wanted) == 0 && !strstr(reason, "being pinned");
+    }
+    json_decref(status);
+    return goes;
 }

@@ -13,6 +13,9 @@ struct process daemon_start(const char *config);
 /* It must exit with 0, which the sanitizers and the simulated driver prevent if they found a fault. */
 void daemon_stop(struct process *daemon);
 
+/* Runs loaderctl with these words, which spaces divide, and gives its wait status. It writes to ctl.log. */
+int daemon_control(const char *words);
+
 /* The only daemon's entry in `loaderctl status --json`, which the caller frees. */
 json_t *daemon_status(void);
 
@@ -29,3 +32,6 @@ void daemon_await_load(struct daemon_load load);
 void daemon_await_idle(void);
 
 bool daemon_stream_has_note(uint64_t stream_id, const char *part);
+
+/* Whether the stream's first field has settled on this route. */
+bool daemon_stream_goes(uint64_t stream_id, const char *wanted);

@@ -75,6 +75,15 @@ void data_write_large(uint64_t samples) {
     data_write("crops", "<f4", "4, 3, 128, 128", 768 * KIB, samples);
 }
 
+void data_row_make(const char *name, int64_t sample, void *row, uint64_t row_bytes) {
+    uint64_t count = row_bytes / sizeof(uint64_t) + 1;
+    uint64_t *words = calloc(count, sizeof *words);
+    REQUIRE(words);
+    row_fill(pattern_of(name, false, sample), words, count);
+    memcpy(row, words, row_bytes);
+    free(words);
+}
+
 bool data_row_matches(const loaderd_field *field, int64_t sample, const void *row) {
     return row_matches(pattern_of(field->name, strcmp(field->dtype, "bool") == 0, sample), row,
                        field->row_bytes);

@@ -19,4 +19,7 @@ void data_write_large(uint64_t samples);
 /* Writes NAME.npy. `descr` is NumPy's, such as "<f4"; `shape` is a sample's, such as "2, 3". */
 void data_write(const char *name, const char *descr, const char *shape, uint64_t row_bytes, uint64_t samples);
 
+/* One row of the field `name`, for writers of other formats. */
+void data_row_make(const char *name, int64_t sample, void *row, uint64_t row_bytes);
+
 bool data_row_matches(const loaderd_field *field, int64_t sample, const void *row);

@@ -13,26 +13,10 @@ enum {
 
 #define WIDE_DATA "'data': {'wide': 'wide.npy', 'label': 'label.npy'}"
 
-static bool first_field_goes(const loaderd_stream *stream, const char *wanted) {
-    json_t *status = daemon_status(), *entry;
-    bool goes = false;
-    size_t i;
-    json_array_foreach (json_object_get(status, "streams"), i, entry) {
-        json_int_t id;
-        const char *route, *reason;
-        if (json_unpack(entry, "{s:I, s:[{s:s, s:s}]}", "id", &id, "fields", "route", &route, "reason",
-                        &reason) == 0 &&
-            (uint64_t)id == loaderd_stream_describe(stream)->id)
-            goes = strcmp(route, wanted) == 0 && !strstr(reason, "being pinned");
-    }
-    json_decref(status);
-    return goes;
-}
-
 /* Batches that were prefetched before the route was settled are dropped. */
 static loaderd_stream *open_on(const char *route, const char *members) {
     loaderd_stream *stream = stream_open(TEXT(WIDE_DATA ", 'shuffle': true, 'prefetch': 2, %s", members));
-    AWAIT(first_field_goes(stream, route));
+    AWAIT(daemon_stream_goes(loaderd_stream_describe(stream)->id, route));
     REQUIRE_OK(loaderd_seek(stream, 5, 0));
     return stream;
 }

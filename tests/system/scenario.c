@@ -28,7 +28,7 @@ void role_register(struct role *role) {
 }
 
 static int role_run(const char *name, const char *argument) {
-    alarm(ROLE_LIMIT_S);
+    alarm(scenario_is_full() ? 0 : ROLE_LIMIT_S);
     for (const struct role *role = roles; role; role = role->next) {
         if (strcmp(role->name, name) == 0) {
             role->run(argument);
@@ -74,6 +74,7 @@ static void folder_enter(char *template) {
     cr_assert(setenv("LOADERD_SOCKET", TEXT("%s/socket", template), 1) == 0);
     cr_assert(setenv("LOADERD_EMBEDDED_ID", strrchr(template, '/') + 1, 1) == 0);
     cr_assert(setenv("XDG_RUNTIME_DIR", template, 1) == 0);
+    cr_assert(setenv("XDG_CACHE_HOME", template, 1) == 0);
     cr_assert(setenv("LOADERD_SIM_DIR", template, 1) == 0);
     if (!gpu_is_real())
         cr_assert(unsetenv("CUDA_VISIBLE_DEVICES") == 0);
@@ -92,10 +93,11 @@ void scenario_run(const char *name) {
     bool violated = access("violations", F_OK) == 0;
     char *output = file_read("out");
     const char *why = TEXT("%.200s", output);
-    if (violated || (status != 0 && !skipped)) {
+    bool failed = violated || (status != 0 && !skipped);
+    if (failed || scenario_is_full())
         fprintf(stderr, "--- %s\n%s", name, output);
+    if (failed)
         nftw(".", log_show, 8, FTW_PHYS);
-    }
     free(output);
     cr_assert(nftw(folder, entry_remove, 8, FTW_DEPTH | FTW_PHYS) == 0);
     cr_assert(!violated, "a process broke a rule of the simulated driver");
@@ -167,4 +169,8 @@ unsigned scenario_seed(void) {
     unsigned seed = (unsigned)strtoul(getenv("LOADERD_TEST_SEED") ?: "1", NULL, 0);
     fprintf(stderr, "LOADERD_TEST_SEED=%u\n", seed);
     return seed;
+}
+
+bool scenario_is_full(void) {
+    return strcmp(getenv("LOADERD_SOAK") ?: "", "1") == 0;
 }

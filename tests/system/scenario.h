@@ -6,6 +6,7 @@
 
 #include <criterion/criterion.h>
 #include <errno.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -71,3 +72,6 @@ char *file_read(const char *path);
 
 /* $LOADERD_TEST_SEED or a fixed seed, printed so that a failure can be repeated. */
 unsigned scenario_seed(void);
+
+/* With LOADERD_SOAK=1 the long tests run at full size, without a time limit, and show their output. */
+bool scenario_is_full(void);
