@@ -20,7 +20,7 @@ struct worker {
     sem_t wake;
     /* Under pool.lock. */
     struct pool_lane *lane; /* Of the task in progress, unless that only waits. */
-    uint64_t started_ns;
+    uint64_t started_ns, charged_ns;
     bool stuck;
     int node;
 };
@@ -34,6 +34,7 @@ static struct {
     uint32_t worker_count, idle_count;
     uint32_t size, busy, stuck, waking; /* `busy` and `stuck` leave out waiters. */
     uint32_t waiters;
+    uint64_t clock_ns;   /* The served time of the lane chosen last. One that has rested starts from there. */
     uint64_t waiting[2]; /* Calls not yet started: of ordinary lanes, and of lanes with waiters. */
     pthread_t watcher;
     bool watcher_started, watcher_asleep, stopping;
@@ -72,19 +73,17 @@ static bool lane_may_run(const struct pool_lane *lane) {
     return lane->running < pool.size && pool.busy < pool.size + pool.stuck;
 }
 
-static bool lane_is_needier(const struct pool_lane *a, const struct pool_lane *b) {
-    return a->running * (b->extra_weight + 1) < b->running * (a->extra_weight + 1);
-}
-
-/* Among equals, the one whose turn it is. */
+/* Waiters take no worker from anyone, so they go first. Among equals, the lane whose turn it is. */
 static struct pool_lane *lane_choose(void) {
     struct pool_lane *best = NULL;
     struct pool_lane *lane;
     TAILQ_FOREACH (lane, &pool.lanes, link) {
-        if (lane_may_run(lane) && (!best || lane_is_needier(lane, best)))
+        if (!lane_may_run(lane))
+            continue;
+        if (lane->waiters)
+            return lane;
+        if (!best || lane->served_ns < best->served_ns)
             best = lane;
-        if (best && best->running == 0)
-            break;
     }
     return best;
 }
@@ -98,6 +97,10 @@ static void task_begin(struct worker *worker, struct pool_lane *lane) {
     if (lane->waiters)
         return;
     pool.busy++;
+    /* Charged ahead by its last task's time, or one lane would get every free worker before any had ended. */
+    pool.clock_ns = max_u64(pool.clock_ns, lane->served_ns);
+    worker->charged_ns = max_u64(lane->task_ns, 1);
+    lane->served_ns += worker->charged_ns;
     worker->lane = lane;
     worker->started_ns = now_ns();
     if (pool.watcher_asleep) {
@@ -109,7 +112,11 @@ static void task_begin(struct worker *worker, struct pool_lane *lane) {
 static void task_end(struct worker *worker, struct pool_lane *lane) {
     if (--lane->running == 0)
         pthread_cond_broadcast(&pool.lane_idle);
-    pool.busy -= worker->lane != NULL;
+    if (worker->lane) {
+        pool.busy--;
+        lane->task_ns = min_u64(now_ns() - worker->started_ns, STUCK_NS) / (lane->extra_weight + 1);
+        lane->served_ns += lane->task_ns - worker->charged_ns;
+    }
     pool.stuck -= worker->stuck;
     worker->stuck = false;
     worker->lane = NULL;
@@ -262,8 +269,10 @@ void pool_post(struct pool_lane *lane, uint64_t count) {
     if (count == 0)
         return;
     pthread_mutex_lock(&pool.lock);
-    if (lane->waiting == 0)
+    if (lane->waiting == 0) {
         TAILQ_INSERT_TAIL(&pool.lanes, lane, link);
+        lane->served_ns = max_u64(lane->served_ns, pool.clock_ns);
+    }
     lane->waiting += count;
     pool.waiting[lane->waiters > 0] += count;
     unlock_and_wake();

@@ -1,6 +1,6 @@
 /* The worker threads that all streams share.
  *
- * A free worker serves the lane that occupies the fewest workers for its weight, so slow tasks cannot crowd
+ * A free worker serves the lane that has had the least time for its weight, so slow tasks cannot crowd
  * out quick ones. A task that takes over a second stops counting against the pool's size, and no lane runs
  * more tasks at once than that size, so reads that hang hold up only their own stream. */
 #pragma once
@@ -17,6 +17,7 @@ struct pool_lane {
     int node; /* Workers that are on this NUMA node already are preferred. */
     /* Under the pool's lock. */
     uint64_t waiting;
+    uint64_t served_ns, task_ns; /* Both divided by the weight: in all, and of the last task. */
     uint32_t running, extra_weight, waiters;
     TAILQ_ENTRY(pool_lane) link; /* While `waiting` is not 0. */
 };

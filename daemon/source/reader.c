@@ -12,6 +12,10 @@
 #include "daemon/trace.h"
 
 #define MAX_SPANS 512U
+/* A miss in a mapping blocks for about as long as this many reads through an engine take, which overlap. */
+#define READS_A_MISS 64U
+#define PAGE_BYTES 4096U
+#define BLOCK_BYTES 512U
 #define TOUCHED_BITS 13
 #define TOUCHED_SLOTS (1U << TOUCHED_BITS)
 #define MAX_TOUCHED (TOUCHED_SLOTS / 2)
@@ -21,7 +25,7 @@ struct stint {
     bool begun;
     bool asked; /* It asked for input by system calls, so not all input is the mappings' doing. */
     struct charges before;
-    uint64_t read_ns;
+    uint64_t read_ns, reads, page_bytes; /* The last counts every read as at least a page. */
 };
 
 struct reader {
@@ -108,15 +112,17 @@ static void stint_pause(struct stint *stint, uint64_t resumed_ns) {
     stint->read_ns += now_ns() - resumed_ns;
 }
 
-/* The kernel charges the thread, not the file, so all the files of a task share one verdict. */
+/* The kernel charges the thread, not the file, so all the files of a task share one verdict. A few
+ * stray misses do not count, or they would keep a resident file off its mapping. */
 static void reader_learn(struct reader *reader) {
     struct stint *stint = &reader->stint;
     if (!stint->begun)
         return;
     stint->begun = false;
     struct charges after = charges_now();
-    bool faulted = after.major_faults != stint->before.major_faults;
-    bool input = after.input_blocks != stint->before.input_blocks;
+    bool faulted = (after.major_faults - stint->before.major_faults) * READS_A_MISS > stint->reads;
+    bool input =
+        (after.input_blocks - stint->before.input_blocks) * BLOCK_BYTES * READS_A_MISS > stint->page_bytes;
     if (faulted || input || (stint->asked && after.sleeps != stint->before.sleeps))
         atomic_fetch_add_explicit(&reader->storage_ns, stint->read_ns, memory_order_relaxed);
     else if (!stint->asked)
@@ -262,6 +268,8 @@ static int reader_fortran(struct reader *reader, const struct extent *extent, st
 static inline int reader_add(struct reader *reader, const struct extent *extent, struct error *err) {
     const struct file *file = extent->file;
     struct content *content = file->content;
+    reader->stint.reads++;
+    reader->stint.page_bytes += max_u64(extent->bytes, PAGE_BYTES);
     if (extent->encoded) {
         reader->swapping |= extent->encoded->swapped;
         if (extent->encoded->fortran)

@@ -63,7 +63,6 @@ static const struct file **row_files(const struct deliveries *deliveries, uint32
 static size_t staged_copies(const struct supply *supply, const struct task *task, bool ends_slice,
                             uint64_t to_bytes, struct copy *copies) {
     const struct layout *layout = &supply->layout;
-    const uint8_t *from = rings_slice(&supply->rings, task->slot, task->slice);
     size_t count = 0;
     for (uint32_t field = 0; field < layout->field_count; field++) {
         uint64_t row_bytes = layout->fields[field].row_bytes;
@@ -72,14 +71,15 @@ static size_t staged_copies(const struct supply *supply, const struct task *task
         uint64_t bytes = row_bytes * (early ? task->rows : ends_slice ? task->part.rows : 0);
         if (bytes == 0 || task->routes->direct[field])
             continue;
+        const uint8_t *from = route_staging(task->routes, task->slot, task->slice, field) +
+                              (offset - layout->field_offsets[field]);
         /* Two copies become one where only a field's padding lies between them. */
         struct copy *last = count ? &copies[count - 1] : NULL;
         if (last && offset == layout->field_offsets[field] &&
             round_up(last->to_bytes - to_bytes + last->bytes, PROTO_ALIGN_BYTES) == offset)
             last->bytes = to_bytes + offset + bytes - last->to_bytes;
         else
-            copies[count++] =
-                (struct copy){.from = from + offset, .to_bytes = to_bytes + offset, .bytes = bytes};
+            copies[count++] = (struct copy){.from = from, .to_bytes = to_bytes + offset, .bytes = bytes};
     }
     return count;
 }

@@ -19,7 +19,7 @@ struct pipeline {
     struct pool_lane lane;
 
     pthread_mutex_t lock; /* Covers the rest. */
-    pthread_cond_t quiet;
+    pthread_cond_t work_ended;
     struct slots slots;
     uint64_t next_epoch, next_position;
     uint64_t handed_epoch, handed_position;
@@ -129,8 +129,8 @@ static void work_end_and_unlock(struct pipeline *pipeline, struct slot *slot, co
     pipeline->tasks_to_post += slot_awaits_check(slot);
     work_schedule(pipeline);
     finished_slots_publish(pipeline);
-    if (--pipeline->in_flight == 0)
-        pthread_cond_signal(&pipeline->quiet);
+    pipeline->in_flight--;
+    pthread_cond_signal(&pipeline->work_ended);
     pthread_mutex_unlock(&pipeline->lock);
 }
 
@@ -209,7 +209,7 @@ int pipeline_create(const struct supply *supply, const struct pipeline_events *e
     pipeline->next_epoch = pipeline->handed_epoch = supply->epoch;
     pipeline->next_position = pipeline->handed_position = supply->position;
     pthread_mutex_init(&pipeline->lock, NULL);
-    pthread_cond_init(&pipeline->quiet, NULL);
+    pthread_cond_init(&pipeline->work_ended, NULL);
     slots_init(&pipeline->slots, supply);
     meter_start(&pipeline->meter, now_ns());
 
@@ -242,13 +242,20 @@ void pipeline_destroy(struct pipeline *pipeline) {
         feed_cancel(pipeline->supply->feed);
     pthread_mutex_lock(&pipeline->lock);
     while (pipeline->in_flight)
-        pthread_cond_wait(&pipeline->quiet, &pipeline->lock);
+        pthread_cond_wait(&pipeline->work_ended, &pipeline->lock);
     pthread_mutex_unlock(&pipeline->lock);
     pool_drain(&pipeline->lane);
-    pthread_cond_destroy(&pipeline->quiet);
+    pthread_cond_destroy(&pipeline->work_ended);
     pthread_mutex_destroy(&pipeline->lock);
     deliveries_destroy(pipeline->deliveries);
     free(pipeline);
+}
+
+void pipeline_await_routes(struct pipeline *pipeline) {
+    pthread_mutex_lock(&pipeline->lock);
+    while (slots_use_older_routes(&pipeline->slots, pipeline->running))
+        pthread_cond_wait(&pipeline->work_ended, &pipeline->lock);
+    pthread_mutex_unlock(&pipeline->lock);
 }
 
 void pipeline_wake_after_pass(struct pipeline *pipeline, sem_t *wake) {

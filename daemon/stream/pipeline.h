@@ -24,6 +24,9 @@ void pipeline_start(struct pipeline *pipeline);
 /* Stops the producers and waits for reads and copies in flight. Takes NULL. */
 void pipeline_destroy(struct pipeline *pipeline);
 
+/* Waits until no batch uses the staging memory of earlier routes. It needs nothing of the consumer. */
+void pipeline_await_routes(struct pipeline *pipeline);
+
 /* Has `wake` posted once, when about as many rows as the data has have been handed over from now on. */
 void pipeline_wake_after_pass(struct pipeline *pipeline, sem_t *wake);
 

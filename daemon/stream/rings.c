@@ -1,6 +1,7 @@
 #include "daemon/stream/rings.h"
 
 #include <inttypes.h>
+#include <unistd.h>
 
 #include "common/text.h"
 #include "common/util.h"
@@ -42,33 +43,36 @@ static int devices_acquire(struct rings *rings, const struct spec *spec, const s
 
 /* Pages land on the node of the thread that first touches them. Those of other nodes' slices are then moved.
  */
-static int staging_create(struct rings *rings, uint64_t bytes, bool shared, struct error *err) {
+static int staging_create(const struct rings *rings, uint64_t slice_bytes, bool shared,
+                          struct host_memory *out, struct error *err) {
+    uint32_t slices = rings->layout->slice_count;
     topology_enter(rings->places[0]);
-    int rc = host_memory_create(&rings->staging, bytes, shared, err);
+    int rc = host_memory_create(out, slice_bytes * slices * rings->slot_count, shared, err);
     topology_enter(NULL);
-    for (uint32_t slice = 0; rc == 0 && slice < rings->layout->slice_count; slice++)
-        for (uint32_t slot = 0; rings->places[slice] && slot < rings->slot_count; slot++)
-            topology_move(rings->places[slice], rings_slice(rings, slot, slice), rings->layout->slice_bytes);
+    for (uint32_t i = 0; rc == 0 && i < slices * rings->slot_count; i++)
+        if (rings->places[i % slices])
+            topology_move(rings->places[i % slices], out->base + i * slice_bytes, slice_bytes);
     return rc;
 }
 
 static int host_reserve(struct rings *rings, const struct spec *spec, struct error *err) {
     const struct layout *layout = rings->layout;
     uint64_t shared_bytes = proto_slot_offset(layout->slot_rows, rings->slot_count);
-    uint64_t staging_bytes = layout->slot_bytes * rings->slot_count;
-    if (!budget_reserve(&host_budget, shared_bytes + staging_bytes))
+    uint64_t bytes =
+        shared_bytes + round_up(max_u64(layout->slot_bytes * rings->slot_count, 1), (uint64_t)getpagesize());
+    if (!budget_reserve(&host_budget, bytes))
         return error_set(err, -ENOMEM,
                          "%" PRIu32
                          " batches of %s need %s of host memory, but the budget allows %s, of which "
                          "other streams use %s; lower batch_size or prefetch, or raise host_budget_bytes",
-                         rings->slot_count, text_size(layout->slot_bytes).text,
-                         text_size(shared_bytes + staging_bytes).text,
+                         rings->slot_count, text_size(layout->slot_bytes).text, text_size(bytes).text,
                          text_size(atomic_load(&host_budget.limit_bytes)).text,
                          text_size(atomic_load(&host_budget.used_bytes)).text);
-    rings->reserved_bytes = shared_bytes + staging_bytes;
-
+    rings->reserved_bytes = bytes;
     int rc = host_memory_create(&rings->shared, shared_bytes, true, err);
-    return rc ? rc : staging_create(rings, staging_bytes, rings->on_host || spec->feed, err);
+    return rc ? rc
+              : staging_create(rings, layout->slice_bytes, rings->on_host || spec->feed, &rings->staging,
+                               err);
 }
 
 static int memory_reserve(struct rings *rings, const struct spec *spec, uint32_t slot_count,
@@ -126,6 +130,25 @@ int rings_reserve(struct rings *rings, const struct spec *spec, const struct pro
         rc = memory_reserve(rings, spec, LEAST_SLOTS, err);
     }
     return rc;
+}
+
+/* The budget is not asked: for a moment the stream holds both, and then far less than before. */
+int rings_prepare_staging(struct rings *rings, uint64_t slice_bytes, struct host_memory *out,
+                          struct error *err) {
+    if (staging_create(rings, slice_bytes, false, out, err) == 0 &&
+        device_pin(rings->first_gpu, out->base, out->bytes, err) == 0)
+        return 0;
+    host_memory_destroy(out);
+    return err->code;
+}
+
+void rings_restage(struct rings *rings, const struct host_memory *prepared) {
+    uint64_t saved_bytes = rings->staging.bytes - prepared->bytes;
+    device_unpin(rings->first_gpu, rings->staging.base, rings->staging.bytes);
+    host_memory_destroy(&rings->staging);
+    rings->staging = *prepared;
+    rings->reserved_bytes -= saved_bytes;
+    budget_return(&host_budget, saved_bytes);
 }
 
 void rings_release(struct rings *rings) {

@@ -12,14 +12,14 @@ struct shard {
     int gpu; /* As in spec_shard. */
 };
 
-/* All zeros is empty. Fixed between reserve and release. */
+/* All zeros is empty. Fixed between reserve and release, but for what rings_restage changes. */
 struct rings {
     const struct layout *layout;
     uint32_t slot_count, shard_count;
     struct shard shards[PROTO_MAX_SHARDS];
     struct host_memory shared;                    /* Memory 0 of the protocol. */
-    struct host_memory staging;                   /* The slots, end to end. */
-    uint64_t reserved_bytes;                      /* Of the host budget. */
+    struct host_memory staging;                   /* The slots, end to end; see struct route_map. */
+    _Atomic uint64_t reserved_bytes;              /* Of the host budget. Others only report it. */
     struct device *first_gpu;                     /* NULL if every shard is on the host. */
     bool on_host;                                 /* Some shard is. */
     const struct place *places[PROTO_MAX_SHARDS]; /* For each slice, its first GPU's, or NULL. */
@@ -34,10 +34,13 @@ int rings_reserve(struct rings *rings, const struct spec *spec, const struct pro
 /* No transfer may be in flight. */
 void rings_release(struct rings *rings);
 
+/* Smaller staging memory for when fields go direct: pinned, with slices of `slice_bytes`. The rings must be
+ * pinned and not shared. Only the thread that reserved them may call these two. */
+int rings_prepare_staging(struct rings *rings, uint64_t slice_bytes, struct host_memory *out,
+                          struct error *err);
+/* Frees the staging memory, which nothing may use any more, and takes over `prepared` in its place. */
+void rings_restage(struct rings *rings, const struct host_memory *prepared);
+
 static inline struct proto_slot *rings_slot_header(const struct rings *rings, uint32_t slot) {
     return (struct proto_slot *)(rings->shared.base + proto_slot_offset(rings->layout->slot_rows, slot));
-}
-
-static inline uint8_t *rings_slice(const struct rings *rings, uint32_t slot, uint32_t slice) {
-    return rings->staging.base + slot * rings->layout->slot_bytes + slice * rings->layout->slice_bytes;
 }

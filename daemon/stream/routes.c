@@ -26,8 +26,8 @@ struct map_link {
 /* But for the reasons and `current`, only the thread that creates and upgrades changes it. */
 struct routes {
     const struct layout *layout;
+    struct rings *rings;
     struct uuid gpu;
-    bool has_gpu;
     uint32_t candidates;
     pthread_mutex_t lock;
     struct map_link *_Atomic current; /* The release store of a whole map pairs with routes_current. */
@@ -48,6 +48,8 @@ static const char *field_obstacle(const struct spec *spec, const struct rings *r
         return "no shard is on a GPU";
     if (rings->on_host)
         return "a shard is on the host";
+    if (!rings->pinned)
+        return "no memory can be pinned";
     if (spec->feed)
         return "its samples are made in Python";
     if (!plain)
@@ -55,7 +57,18 @@ static const char *field_obstacle(const struct spec *spec, const struct rings *r
     return field->row_bytes < LEAST_DIRECT_ROW_BYTES ? "its rows are under 64 KiB" : NULL;
 }
 
-int routes_create(const struct spec *spec, const struct collator *collator, const struct rings *rings,
+static void map_lay_out(struct route_map *map, const struct layout *layout) {
+    for (uint32_t i = 0; i < layout->field_count; i++) {
+        uint64_t row_bytes = map->direct[i] ? 0 : layout->fields[i].row_bytes;
+        map->direct_count += map->direct[i] != NULL;
+        map->staged_row_bytes += row_bytes;
+        map->field_offsets[i] = map->slice_bytes;
+        map->slice_bytes += round_up(row_bytes * layout->slice_rows, PROTO_ALIGN_BYTES);
+    }
+    map->slot_bytes = map->slice_bytes * layout->slice_count;
+}
+
+int routes_create(const struct spec *spec, const struct collator *collator, struct rings *rings,
                   const struct proto_gpus *gpus, struct routes **out, struct error *err) {
     const struct layout *layout = rings->layout;
     struct routes *routes = calloc(1, sizeof *routes + layout->field_count * sizeof *routes->fields);
@@ -65,11 +78,12 @@ int routes_create(const struct spec *spec, const struct collator *collator, cons
         free(staged);
         return error_no_memory(err);
     }
-    staged->map.staged_row_bytes = layout->row_bytes;
+    map_lay_out(&staged->map, layout);
+    staged->map.staging = rings->staging.base;
     atomic_init(&routes->current, staged);
     pthread_mutex_init(&routes->lock, NULL);
     routes->layout = layout;
-    routes->has_gpu = rings->first_gpu;
+    routes->rings = rings;
     if (!rings->on_host)
         routes->gpu = gpus->uuids[rings->shards[0].gpu];
     for (uint32_t i = 0; i < layout->field_count; i++) {
@@ -165,33 +179,54 @@ static int route_pin(struct routes *routes, struct route *route, const atomic_bo
     return rc;
 }
 
-static int map_extend(struct routes *routes, uint32_t field, struct error *err) {
-    struct map_link *link = malloc(sizeof *link);
+/* Sends every field that is pinned by the direct route from now on. */
+static int map_replace(struct routes *routes, struct host_memory *staging, struct error *err) {
+    struct map_link *link = calloc(1, sizeof *link);
     if (!link)
         return error_no_memory(err);
-    *link = (struct map_link){.map = *routes_current(routes), .older = routes->current};
-    link->map.direct[field] = routes->fields[field].column;
-    link->map.direct_count++;
-    link->map.staged_row_bytes -= routes->layout->fields[field].row_bytes;
+    for (uint32_t i = 0; i < routes->layout->field_count; i++)
+        link->map.direct[i] = routes->fields[i].pins ? routes->fields[i].column : NULL;
+    map_lay_out(&link->map, routes->layout);
+    int rc = rings_prepare_staging(routes->rings, link->map.slice_bytes, staging, err);
+    if (rc) {
+        free(link);
+        return rc;
+    }
+    link->map.staging = staging->base;
+    link->older = routes->current;
     atomic_store_explicit(&routes->current, link, memory_order_release);
     return 0;
 }
 
-bool routes_upgrade(struct routes *routes, const atomic_bool *cancelled) {
+static void route_give_up(struct routes *routes, struct route *route, const struct error *err) {
+    pins_release(route);
+    reason_set(routes, route, err->text);
+    if (err->code != -EAGAIN)
+        route->column = NULL;
+}
+
+bool routes_upgrade(struct routes *routes, const atomic_bool *cancelled, void (*await)(void *user),
+                    void *user) {
+    bool gained = false;
     bool again = false;
+    struct error err;
     for (uint32_t i = 0; i < routes->layout->field_count; i++) {
         struct route *route = &routes->fields[i];
         if (!route->column || route->pins)
             continue;
-        struct error err;
-        if (route_pin(routes, route, cancelled, &err) == 0 && map_extend(routes, i, &err) == 0)
-            continue;
-        pins_release(route);
-        reason_set(routes, route, err.text);
-        if (err.code == -EAGAIN)
-            again = true;
-        else
-            route->column = NULL;
+        if (route_pin(routes, route, cancelled, &err))
+            route_give_up(routes, route, &err);
+        gained |= route->pins != NULL;
+        again |= route->column && !route->pins;
+    }
+    struct host_memory staging;
+    if (gained && map_replace(routes, &staging, &err) == 0) {
+        await(user);
+        rings_restage(routes->rings, &staging);
+    } else if (gained) {
+        for (uint32_t i = 0; i < routes->layout->field_count; i++)
+            if (routes->fields[i].pins && !routes_current(routes)->direct[i])
+                route_give_up(routes, &routes->fields[i], &err);
     }
     return again;
 }
@@ -206,5 +241,5 @@ const char *routes_describe(struct routes *routes, uint32_t field, struct error 
     const char *text = routes->fields[field].reason;
     error_write(reason, 0, "%s", text && !direct ? text : "");
     pthread_mutex_unlock(&routes->lock);
-    return direct ? "direct" : routes->has_gpu ? "staged" : "host";
+    return direct ? "direct" : routes->rings->first_gpu ? "staged" : "host";
 }

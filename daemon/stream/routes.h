@@ -5,25 +5,36 @@
 #include "daemon/source/column.h"
 #include "daemon/stream/rings.h"
 
-/* The column of each field that goes direct, and NULL for the others. */
 struct route_map {
-    const struct column *direct[PROTO_MAX_FIELDS];
+    const struct column *direct[PROTO_MAX_FIELDS]; /* NULL for a staged field. */
     uint32_t direct_count;
     uint64_t staged_row_bytes;
+    /* The staging memory is laid out as the shards are, but without the direct fields. */
+    uint8_t *staging;
+    uint64_t slot_bytes, slice_bytes, field_offsets[PROTO_MAX_FIELDS];
 };
+
+/* Where a staged field of a slice starts. */
+static inline uint8_t *route_staging(const struct route_map *map, uint32_t slot, uint32_t slice,
+                                     uint32_t field) {
+    return map->staging + slot * map->slot_bytes + slice * map->slice_bytes + map->field_offsets[field];
+}
 
 struct routes;
 
-int routes_create(const struct spec *spec, const struct collator *collator, const struct rings *rings,
+int routes_create(const struct spec *spec, const struct collator *collator, struct rings *rings,
                   const struct proto_gpus *gpus, struct routes **out, struct error *err);
 void routes_destroy(struct routes *routes); /* Takes NULL. No copy may be in flight. */
 
 /* How many fields may ever go direct. */
 uint32_t routes_candidates(const struct routes *routes);
 
-/* Pins what it can, which may take long; it stops early once `cancelled` is set. Returns whether another try
- * could gain more, when more of the data is in memory. One thread only. */
-bool routes_upgrade(struct routes *routes, const atomic_bool *cancelled);
+/* Pins what it can, which may take long; it stops early once `cancelled` is set. If that changes the map, it
+ * calls `await`, which returns once no batch uses an older one, and then frees the staging memory that was
+ * saved. Returns whether another try could gain more, when more of the data is in memory. Only for the thread
+ * that created them. */
+bool routes_upgrade(struct routes *routes, const atomic_bool *cancelled, void (*await)(void *user),
+                    void *user);
 
 /* The rest is for any thread, and never waits. */
 

@@ -117,6 +117,15 @@ void slots_abandon(struct slots *slots) {
     }
 }
 
+bool slots_use_older_routes(const struct slots *slots, bool tasks_may_start) {
+    const struct route_map *current = routes_current(slots->supply->routes);
+    for (const struct slot *slot = slots->each; slot < slots->each + slots->supply->rings.slot_count; slot++)
+        if (slot->model.routes != current &&
+            (slot_in_flight(slot) || (tasks_may_start && slot->queued && slot_has_tasks(slot))))
+            return true;
+    return false;
+}
+
 enum stage slots_stage(const struct slots *slots) {
     const struct slot *slot = TAILQ_FIRST(&slots->queue);
     if (!slot)

@@ -52,6 +52,9 @@ void slot_hand_over(struct slot *slot);
 /* Empties the queue. What is in flight goes on, and is not handed over. */
 void slots_abandon(struct slots *slots);
 
+/* Whether a slot that was begun under other routes may yet touch their staging memory. */
+bool slots_use_older_routes(const struct slots *slots, bool tasks_may_start);
+
 enum stage slots_stage(const struct slots *slots);
 
 static inline bool slot_in_flight(const struct slot *slot) {

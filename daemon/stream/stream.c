@@ -52,6 +52,10 @@ void stream_destroy(struct stream *stream) {
     free(stream);
 }
 
+static void routes_await(void *pipeline) {
+    pipeline_await_routes(pipeline);
+}
+
 static void stream_serve(struct stream *stream) {
     const struct supply *supply = &stream->supply;
     struct error warning;
@@ -71,7 +75,7 @@ static void stream_serve(struct stream *stream) {
 
     /* Batches flow by the staged route while this thread pins the data. */
     while (!stream->closing) {
-        if (routes_upgrade(supply->routes, &stream->closing))
+        if (routes_upgrade(supply->routes, &stream->closing, routes_await, stream->pipeline))
             pipeline_wake_after_pass(stream->pipeline, &stream->wake);
         sem_wait(&stream->wake);
     }

@@ -55,11 +55,12 @@ static int rows_take(const struct supply *supply, const struct task *task, struc
 static int rows_collate(const struct supply *supply, const struct task *task, struct collate_scratch *scratch,
                         const struct rows *rows, uint64_t *row, struct error *err) {
     const struct layout *layout = &supply->layout;
-    uint8_t *slice = rings_slice(&supply->rings, task->slot, task->slice);
     uint8_t *out[PROTO_MAX_FIELDS];
     for (uint32_t field = 0; field < layout->field_count; field++)
-        out[field] =
-            task->routes->direct[field] ? NULL : slice + layout_offset(layout, field, task->first_row + *row);
+        out[field] = task->routes->direct[field]
+                         ? NULL
+                         : route_staging(task->routes, task->slot, task->slice, field) +
+                               (task->first_row + *row) * layout->fields[field].row_bytes;
     struct collate_task work = {.rows = task->rows - *row,
                                 .indices = rows->indices + *row,
                                 .keys = rows->keys + *row,

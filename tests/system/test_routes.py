@@ -51,6 +51,9 @@ def test_streams_share_one_pin_of_many_files_and_give_it_back(ctl):
 
     with ctl.consumer(spec), ctl.consumer(spec):
         wait_for(lambda: {each["fields"][0]["route"] for each in ctl.streams()} == {"direct"}, "both routes")
+        wait_for(
+            lambda: all(each["host_bytes"] < whole[:4].nbytes for each in ctl.streams()), "smaller rings"
+        )
         assert whole.nbytes < pinned_bytes() < 1.1 * whole.nbytes
         dumped = ctl.dump(spec, "--epochs", 10)
         assert_same(dumped["data"], whole[dumped["_index"]])

@@ -76,3 +76,34 @@ Test(pool, hung_tasks_hold_up_only_their_lane) {
     gated_finish(&healthy, 2);
     gated_finish(&hung, 100);
 }
+
+static atomic_uint turns_left;
+static sem_t turns_over;
+
+/* Equal tasks, as far as a busy machine allows: each ends once 100 microseconds have passed. */
+static void counted_run(struct pool_lane *lane, struct collate_scratch *scratch) {
+    (void)scratch;
+    if (atomic_load(&turns_left) == 0)
+        return;
+    for (uint64_t until = now_ns() + NS_PER_MS / 10; now_ns() < until;)
+        continue;
+    atomic_fetch_add(&CONTAINER_OF(lane, struct gated_lane, lane)->runs, 1);
+    if (atomic_fetch_sub(&turns_left, 1) == 1)
+        sem_post(&turns_over);
+}
+
+Test(pool, weight_shares_out_a_single_worker) {
+    struct error err;
+    cr_assert_eq(pool_resize(1, &err), 0);
+    struct gated_lane light = {.lane.run = counted_run};
+    struct gated_lane heavy = {.lane.run = counted_run};
+    sem_init(&turns_over, 0, 0);
+    atomic_store(&turns_left, 2000);
+    pool_set_weight(&heavy.lane, 100);
+    pool_post(&heavy.lane, 2000);
+    pool_post(&light.lane, 2000);
+    sem_wait(&turns_over);
+    pool_drain(&light.lane);
+    pool_drain(&heavy.lane);
+    cr_assert_gt(atomic_load(&heavy.runs), 3 * atomic_load(&light.runs));
+}
