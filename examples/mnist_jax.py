@@ -29,7 +29,7 @@ def load(subset: range, shuffle: bool) -> loaderd.Loader:
         subset=subset,
         global_batch_size=64,
         shuffle=shuffle,
-        sharding=NamedSharding(mesh, PartitionSpec("batch")),
+        sharding=NamedSharding(mesh, PartitionSpec("batch")),  # type: ignore[no-untyped-call]
     )
 
 

@@ -60,7 +60,7 @@ optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
 for epoch in range(args.epochs):
     for image, label in train:
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(image), label).backward()
+        nn.functional.cross_entropy(model(image), label).backward()  # type: ignore[no-untyped-call]
         optimizer.step()
 
     correct, seen = torch.zeros((), device=args.device), 0

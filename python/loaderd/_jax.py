@@ -67,7 +67,8 @@ class _JaxShard(Shard):
             copies, self.token = self._copy(views)
         # Without jit each copy is a computation of its own, which the token does not cover.
         if _config.jax_disable_jit:
-            jax.block_until_ready(copies)
+            for copy in copies:
+                copy.block_until_ready()
         return list(copies)
 
 

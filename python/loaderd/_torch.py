@@ -65,7 +65,7 @@ class _TorchShard(Shard):
 
     def follow(self, earlier: int) -> None:
         other = (
-            torch.cuda.ExternalStream(earlier, self.ordinal)
+            torch.cuda.ExternalStream(earlier, self.ordinal)  # type: ignore[no-untyped-call]
             if earlier
             else torch.cuda.default_stream(self.ordinal)
         )
@@ -89,7 +89,7 @@ class Adapter(Framework):
     def _start_cuda(self) -> None:
         if not torch.cuda.is_available():
             raise RuntimeError('PyTorch sees no GPU; check nvidia-smi and its build, or pass device="cpu"')
-        torch.cuda.init()
+        torch.cuda.init()  # type: ignore[no-untyped-call]
         self._on_gpu = True
 
     def has_dtype(self, name: str) -> bool:

@@ -14,7 +14,9 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
-from harness import Daemon
+pytest.register_assert_rewrite("harness")
+
+from harness import Daemon  # noqa: E402
 
 
 @pytest.fixture(scope="module")

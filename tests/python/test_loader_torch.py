@@ -127,6 +127,7 @@ def test_graph_is_captured_while_releases_are_pending(device, copy):
 @pytest.mark.filterwarnings("ignore")
 def test_lightning_resumes_from_every_kind_of_checkpoint(device, tmp_path):
     lightning = pytest.importorskip("lightning.pytorch")
+    environments = pytest.importorskip("lightning.pytorch.plugins.environments")
 
     class Model(lightning.LightningModule):
         def __init__(self):
@@ -150,6 +151,8 @@ def test_lightning_resumes_from_every_kind_of_checkpoint(device, tmp_path):
         trainer = lightning.Trainer(
             accelerator=device,
             devices=1,
+            # Left to find its cluster, Lightning starts MPI wherever mpi4py is installed.
+            plugins=[environments.LightningEnvironment()],
             max_epochs=3,
             callbacks=list(callbacks),
             enable_checkpointing=bool(callbacks),
