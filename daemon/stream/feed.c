@@ -42,7 +42,6 @@ struct feed {
     pthread_cond_t room;
     LIST_HEAD(, worker) workers;
     uint64_t arrived, admitted; /* Requests get workers in turn, so that the earliest batch is made first. */
-    struct feed_status status;
     bool cancelled;
 };
 
@@ -125,7 +124,6 @@ static int worker_add(struct feed *feed, int socket, struct error *err) {
     pthread_cond_init(&worker->turn, NULL);
     pthread_mutex_lock(&feed->lock);
     LIST_INSERT_HEAD(&feed->workers, worker, link);
-    feed->status.workers++;
     pthread_cond_broadcast(&feed->room);
     pthread_mutex_unlock(&feed->lock);
     return 0;
@@ -204,8 +202,6 @@ static void request_end(struct feed *feed, struct worker *worker, bool failed) {
         worker->lost = true;
         shutdown(worker->socket, SHUT_RDWR);
         LIST_REMOVE(worker, link);
-        feed->status.workers--;
-        feed->status.lost_workers++;
     }
     worker->answered++;
     pthread_cond_broadcast(&worker->turn);
@@ -235,49 +231,31 @@ static int request_run(struct feed *feed, const struct collate_task *task, uint6
 }
 
 /* After a death the rows go one by one, so that a sample that caused it can be named. */
-static int rows_fill(struct feed *feed, const struct collate_task *task, uint64_t *row, struct error *err) {
+int feed_fill(struct feed *feed, const struct collate_task *task, uint64_t *bad_row, struct error *err) {
     uint32_t most_rows = PROTO_TASK_ROWS;
     uint32_t deaths = 0;
-    for (*row = 0; *row < task->rows;) {
+    for (uint64_t row = 0; row < task->rows;) {
         struct proto_done done;
-        uint32_t rows = (uint32_t)min_u64(task->rows - *row, most_rows);
-        int rc = request_run(feed, task, *row, rows, &done, err);
+        uint32_t rows = (uint32_t)min_u64(task->rows - row, most_rows);
+        int rc = request_run(feed, task, row, rows, &done, err);
         if (rc == 0) {
-            *row += done.rows;
+            row += done.rows;
+            *bad_row = row;
             deaths = 0;
             if (done.error.code)
                 return error_set(err, done.error.code, "%s", done.error.text);
         } else if (rc == -ECONNRESET) {
             most_rows = 1;
+            *bad_row = row;
             if (rows == 1 && ++deaths == DEATHS_A_SAMPLE)
                 return error_set(err, -EBADMSG,
                                  "sample %" PRIu64
                                  ": %u workers in a row died while making it; try dataset[%" PRIu64
                                  "] by itself, and check for a lack of memory",
-                                 task->indices[*row], deaths, task->indices[*row]);
+                                 task->indices[row], deaths, task->indices[row]);
         } else if (rc != -EAGAIN) {
             return rc;
         }
     }
     return 0;
-}
-
-static void tasks_count(struct feed *feed, int change) {
-    pthread_mutex_lock(&feed->lock);
-    feed->status.tasks += (uint32_t)change;
-    pthread_mutex_unlock(&feed->lock);
-}
-
-int feed_fill(struct feed *feed, const struct collate_task *task, uint64_t *bad_row, struct error *err) {
-    tasks_count(feed, 1);
-    int rc = rows_fill(feed, task, bad_row, err);
-    tasks_count(feed, -1);
-    return rc;
-}
-
-struct feed_status feed_status(struct feed *feed) {
-    pthread_mutex_lock(&feed->lock);
-    struct feed_status status = feed->status;
-    pthread_mutex_unlock(&feed->lock);
-    return status;
 }

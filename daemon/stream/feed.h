@@ -29,11 +29,3 @@ uint64_t feed_task_rows(const struct feed *feed);
 /* As collator_fill, for every field, with `task->out` in the staging memory. It waits for as long as there is
  * no worker. A sample that keeps killing its worker counts as one that does not decode. */
 int feed_fill(struct feed *feed, const struct collate_task *task, uint64_t *bad_row, struct error *err);
-
-struct feed_status {
-    uint32_t workers; /* Connected. */
-    uint32_t tasks;   /* In feed_fill. While the consumer waits and this is not 0, Python is the limit. */
-    uint64_t lost_workers;
-};
-
-struct feed_status feed_status(struct feed *feed);

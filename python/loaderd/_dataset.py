@@ -49,12 +49,12 @@ def _plan_columns(finding: Finding, options: dict[str, dict[str, Any]]) -> dict[
             options.pop(name + LENGTH_SUFFIX, None)
     if not columns:
         raise ValueError(
-            f"sample {finding.index} has no field to deliver; "
+            f"sample {finding.sample} has no field to deliver; "
             + (f"`select` among {', '.join(finding.fields)}" if finding.fields else "return at least one")
         )
     if len(columns) > _MOST_FIELDS:
         raise ValueError(
-            f"sample {finding.index} has {len(columns)} parts, and a batch at most {_MOST_FIELDS} fields; "
+            f"sample {finding.sample} has {len(columns)} parts, and a batch at most {_MOST_FIELDS} fields; "
             "if they are one row, return an array"
         )
     return columns

@@ -25,8 +25,9 @@ _TRACEBACK_TAIL_CHARS = 900
 def seed(key: int) -> None:
     """Saved runs repeat only while this stays as it is."""
     random.seed(key)
-    # Both run the same Mersenne Twister, and the third word keeps NumPy from repeating Python's draws.
-    np.random.seed((key & 0xFFFFFFFF, key >> 32, 1))
+    # torch reads only the low half, and would give NumPy's draws for the same 32 bits. More than 32 would
+    # take NumPy longer than a small sample does.
+    np.random.seed(key >> 32)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(key)  # torch.manual_seed would go to CUDA too.
 
@@ -73,12 +74,19 @@ def failure_text(index: int, error: BaseException) -> str:
     return f"sample {index}: the dataset raised {summary}\n{trace}"
 
 
+def _lists(samples: object, count: int) -> bool:
+    """Whether __getitems__ gave samples. Some give a collated batch, meant for a collate_fn of their own."""
+    return isinstance(samples, list) and len(samples) == count
+
+
 def fetch(dataset: Any, index: int, key: int) -> object:
     """One sample, by __getitems__ where there is one."""
     seed(key)
     if getattr(dataset, "__getitems__", None):
-        (sample,) = dataset.__getitems__([index])
-        return sample
+        samples = dataset.__getitems__([index])
+        if _lists(samples, 1):
+            return samples[0]
+        seed(key)
     return dataset[index]
 
 
@@ -138,6 +146,5 @@ class Maker:
             samples = self._job.dataset.__getitems__(list(task.indices))
         except Exception:
             return None
-        whole = isinstance(samples, (list, tuple)) and len(samples) == len(task.indices)
-        self._fetches_many = whole and _generator_states() == before
+        self._fetches_many = _lists(samples, len(task.indices)) and _generator_states() == before
         return samples if self._fetches_many else None

@@ -19,7 +19,7 @@ _TRIES = 8  # Spread over the dataset. A bad sample is the stream's business, wh
 
 
 class Finding(NamedTuple):
-    index: int
+    sample: int
     fields: Description
     code: int = 0  # An errno, explained by `text`.
     text: str = ""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import importlib
 import sys
 from collections.abc import Collection, Mapping
@@ -38,10 +39,15 @@ def surplus(names: Collection[str], known: Collection[str]) -> UnfitSample:
     return _unfit(name, "is not in other samples; give every sample the same fields, or use `select`")
 
 
+@functools.lru_cache(maxsize=1)
+def _numbered(count: int) -> tuple[str, ...]:
+    return tuple(map(str, range(count)))
+
+
 def split(sample: object) -> dict[str, Any]:
     """A sample's values by field name."""
     if isinstance(sample, (tuple, list)):
-        names = getattr(sample, "_fields", None) or map(str, range(len(sample)))
+        names = getattr(sample, "_fields", None) or _numbered(len(sample))
         return dict(zip(names, sample, strict=True))
     if isinstance(sample, Mapping):
         return {str(key): value for key, value in sample.items()}
@@ -49,13 +55,17 @@ def split(sample: object) -> dict[str, Any]:
 
 
 def _from_tensor(name: str, tensor: Any) -> tuple[Array, str | None]:
+    try:
+        return tensor.numpy(), None
+    except (TypeError, RuntimeError):
+        pass  # Finding out why costs more than a small sample does, so the usual tensor skips it.
     torch = sys.modules["torch"]
     if not tensor.is_cpu:
         raise _unfit(
             name, f"is on {tensor.device}; keep the dataset on the CPU, and give the Loader `device`"
         )
     try:
-        if tensor.dtype.itemsize <= 2 and (dtype := str(tensor.dtype).removeprefix("torch.")) in _MINIFLOATS:
+        if (dtype := str(tensor.dtype).removeprefix("torch.")) in _MINIFLOATS:
             return tensor.detach().view(torch.int16 if dtype == "bfloat16" else torch.int8).numpy(), dtype
         return tensor.numpy(force=True), None
     except (TypeError, RuntimeError) as error:
@@ -73,10 +83,10 @@ def as_array(name: str, value: object) -> tuple[Array, str | None]:
     """The value as an array and, if that holds the bits of a dtype that NumPy lacks, the dtype's name."""
     if isinstance(value, np.ndarray):
         array = value
-    elif isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
-        return _from_tensor(name, value)
     elif isinstance(value, (int, float, complex, np.generic, list, tuple)):
         array = _from_sequence(name, value)
+    elif isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return _from_tensor(name, value)
     else:
         raise _unfit(
             name,

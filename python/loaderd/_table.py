@@ -33,7 +33,7 @@ def _host_ids(ids: Any) -> NDArray[Any]:
         raise TypeError(f"the ids have the dtype {array.dtype}; give integers of at most 64 bits")
     if array.size and array.dtype.kind == "u" and int(array.max()) >= 2**63:
         raise ValueError(f"the id {array.max()} is out of range; give ids below len(table)")
-    return np.require(array, np.int32 if array.dtype == np.int32 else np.int64, "CA")
+    return np.require(array, np.int32 if array.dtype == np.int32 else np.int64, ["C", "A"])
 
 
 class _Gather:

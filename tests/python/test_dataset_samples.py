@@ -219,3 +219,12 @@ def test_a_dataset_far_larger_than_memory_takes_none():
     with load(20_000_000, lambda i: np.full(150_000, i, "f4"), batch_size=2, shuffle=True) as loader:
         batch = loader.peek()
     assert_same(batch[0][:, -1], batch.indices.astype("f4"))
+
+
+def test_getitems_that_collates_is_passed_over():
+    class Collating(Made):
+        def __getitems__(self, indices):
+            return np.array(indices), -np.array(indices)
+
+    with loaderd.Loader(Collating(4, lambda i: (i, -i)), batch_size=2, framework="numpy") as loader:
+        assert [(list(x), list(y)) for x, y in loader] == [([0, 1], [0, -1]), ([2, 3], [-2, -3])]

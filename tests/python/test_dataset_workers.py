@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -173,6 +174,22 @@ def test_closing_does_not_wait_for_a_sample_that_hangs(ctl):
         ((worker, _),) = next(iter(loader))
     assert not is_running(worker)
     wait_for(lambda: not ctl.streams(), "the stream's end")
+
+
+def test_the_status_says_when_python_is_the_limit(ctl):
+    seen = multiprocessing.Event()
+
+    def make(index):
+        assert index == 0 or seen.wait(DEADLINE_S)
+        return index
+
+    with load(4, make, batch_size=2, num_workers=1) as loader, ThreadPoolExecutor(1) as thread:
+        batch = thread.submit(loader.peek)
+        try:
+            wait_for(lambda: [stream.get("limit") for stream in ctl.streams()] == ["python"], "the limit")
+        finally:
+            seen.set()
+        assert list(batch.result()[0]) == [0, 1]
 
 
 def test_discarded_loaders_leave_no_process_or_descriptor(daemon, ctl):
