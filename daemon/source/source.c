@@ -33,6 +33,7 @@ static int walk_pattern(struct walk *walk, const char *pattern, const json_t *op
                          walk->where, pattern, walk->context->array_count, pattern);
     if (paths_expand(&walk->paths, memory ? "" : walk->context->directory, pattern, walk->err))
         return walk->err->code;
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): the items are pointers.
     if (!grow_array(walk->options, walk->options_capacity, walk->paths.count))
         return error_no_memory(walk->err);
     for (size_t i = first; i < walk->paths.count; i++)
@@ -85,6 +86,7 @@ uint32_t source_field(const struct source *source, const struct part *part, uint
 
 /* Gives `to` the fields of `from` that it lacks, if its samples may lack fields. */
 static int part_adopt_fields(struct part *to, const struct part *from, struct error *err) {
+    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): parallel_run has opened every part.
     for (uint32_t i = 0; to->format->has && to->format == from->format && i < from->field_count; i++) {
         const struct part_field *field = &from->fields[i];
         if (part_field_named(to, field->name) != PART_NO_FIELD)

@@ -232,6 +232,7 @@ def test_a_cache_that_cannot_be_written_is_no_error(start_daemon, tmp_path):
     assert ctl.dump(labels(path))["cls"].tolist() == [0, 1, 2]
 
 
+@pytest.mark.plain  # For its time alone.
 def test_5000_tars_under_256_descriptors(start_daemon, tmp_path):
     header = tarfile.TarInfo("0.bin")
     header.size = 4
