@@ -1,0 +1,48 @@
+/* The linker's --wrap sends the daemon's calls of two functions here. */
+#include "tests/fuzz/confine.h"
+
+#include "common/util.h"
+#include "daemon/budget.h"
+#include "daemon/config.h"
+#include "daemon/source/dataset.h"
+#include "daemon/source/paths.h"
+#include "tests/fuzz/fuzz.h"
+
+#define MOST_PATHS 64
+
+#define WRAP(name)                                                                                           \
+    __typeof__(name) real_##name __asm__("__real_" #name);                                                   \
+    __typeof__(name) confined_##name __asm__("__wrap_" #name)
+
+WRAP(paths_expand);
+WRAP(config_apply);
+
+/* A glob matches ".." only where it spells out the first dot, be it escaped, and ranges give only digits. */
+static bool pattern_may_leave(const char *pattern) {
+    return strchr("/.\\", pattern[0]) || strstr(pattern, "/.") || strstr(pattern, "/\\");
+}
+
+/* Every path of a spec comes through here. Arrays in memory have no directory. */
+int confined_paths_expand(struct paths *paths, const char *directory, const char *pattern,
+                          struct error *err) {
+    if (pattern_may_leave(pattern))
+        return error_set(err, -EACCES, "%s: may lead out of the temporary folder", pattern);
+    int rc = real_paths_expand(paths, *directory ? fuzz_folder() : "", pattern, err);
+    return rc == 0 && paths->count > MOST_PATHS ? error_set(err, -E2BIG, "%s: too many files", pattern) : rc;
+}
+
+/* "tune" must not lift the budgets. */
+int confined_config_apply(const struct config *config, struct error *err) {
+    (void)config, (void)err;
+    return 0;
+}
+
+void confine_start(void) {
+    struct config config = {.workers = 2, .host_budget_bytes = 8 * MIB, .log_level = LOG_LEVEL_ERROR};
+    struct error err;
+    fuzz_require(sources_init(&err) == 0 && real_config_apply(&config, &err) == 0);
+}
+
+void confine_check_idle(void) {
+    fuzz_require(atomic_load(&host_budget.used_bytes) == 0);
+}

@@ -1,0 +1,204 @@
+"""Writes the fuzz targets' first inputs, their dictionary and their fixed datasets. Usage: seeds.py FOLDER"""
+
+import gzip
+import io
+import json
+import re
+import shutil
+import struct
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.insert(0, str(ROOT / "tests/system"))
+
+import conversations  # noqa: E402
+from pictures import encode, photo  # noqa: E402
+from test_bundles import write_safetensors  # noqa: E402
+from test_tokens import write_llmc  # noqa: E402
+from writers import write_megatron, write_tar  # noqa: E402
+
+SEPARATOR = b"\n=cut=\n"
+NUMBERS = np.arange(24)
+DOCUMENTS = [[[1, 2, 3], [4]], [[5, 6]], [], [[7, 8, 9, 10, 11]]]
+FINGERPRINT = {"shuffle": False, "seed": "0", "samples": "12", "data": f"{1:016x}"}
+FINGERPRINT |= {"epoch_samples": "10", "subset": f"{2:016x}"}
+STATE = {"format": 1, "order": 1, "epoch": 3, "position": 4, "fingerprint": FINGERPRINT}
+IMAGE_OPTIONS = [
+    {"exif": True},
+    {"size": [5, 9], "mode": "gray", "exif": True},
+    {"size": 8, "crop": "center", "resize": 10, "exif": True, "flip": 1},
+    {"size": [40, 33], "crop": "center"},
+    {"size": 17, "crop": "random_resized", "scale": [0.1, 1], "ratio": [0.5, 2], "flip": True},
+]
+
+
+def joined(pieces):
+    return SEPARATOR.join(each if isinstance(each, bytes) else json.dumps(each).encode() for each in pieces)
+
+
+def written(write, *arguments, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        write(Path(folder) / "file", *arguments, **options)
+        return [path.read_bytes() for path in sorted(Path(folder).iterdir(), reverse=True)]
+
+
+def saved(save, *arguments, **options):
+    file = io.BytesIO()
+    save(file, *arguments, **options)
+    return file.getvalue()
+
+
+def source(path="a.idx", fields=None, **options):
+    return {"data": {"path": path, **options} if options else path} | ({"fields": fields} if fields else {})
+
+
+def arrays():
+    cube = NUMBERS.reshape(4, 3, 2)
+    casts = {"u1": "float16", ">i4": "uint8", "<f2": "float32", ">f8": "bfloat16", "?": "int64", ">c8": None}
+    for dtype, cast in casts.items():
+        for order in "CF":
+            yield source(fields={"data": {"dtype": cast}}), saved(np.save, cube.astype(dtype, order))
+    for version in (2, 0), (3, 0):
+        yield source(window=5, overlap=1), saved(np.lib.format.write_array, NUMBERS.astype("u2"), version)
+    yield source("a.*"), saved(np.save, cube[:0]), saved(np.save, cube)
+    idx = struct.pack(">2xBB3I", 0x0B, 3, *cube.shape) + cube.astype(">i2").tobytes()
+    for file in (
+        idx,
+        gzip.compress(idx, 0, mtime=0),
+        gzip.compress(idx[:9], mtime=0) + gzip.compress(idx[9:], mtime=0),
+    ):
+        yield source(), file
+    yield source(dtype="int16", shape=[2, 3], offset=4), bytes(range(52))
+    yield source(dtype="uint16", window=4), bytes(range(52))
+    yield source("memory:0"), b"", conversations.array("float32", 4, 3)
+    yield source("memory:0", window=7), b"", conversations.array("uint16", 100)
+    for save in np.savez, np.savez_compressed:
+        bundle = saved(save, x=cube.astype("u1", "F"), y=NUMBERS[:4])
+        yield source(), bundle
+        yield source(key="y", window=2), bundle
+    header = {
+        "__metadata__": {"a": "b"},
+        "x": {"dtype": "BF16", "shape": [4, 2], "data_offsets": [0, 16]},
+        "y": {"dtype": "F8_E4M3", "shape": [4], "data_offsets": [16, 20]},
+    }
+    tensors = written(write_safetensors, header, bytes(range(20)))
+    yield source(fields={"y": {"dtype": "float32"}}), *tensors
+    yield source(key="x"), *tensors
+    for dtype in "uint16", "int32":
+        pair = written(write_megatron, DOCUMENTS, dtype)
+        yield source("a", {"data": {"length": 4, "pad_value": 9, "dtype": "int64"}}), *pair
+        yield source(fields={"data": {"positions": True}}, window=3, overlap=1), *pair
+        yield source(window=4), *written(write_llmc, NUMBERS.astype(dtype.replace("int32", "uint32")))
+
+
+def open_checksums(tar):
+    """Marks each header's checksum for the target to compute, and cuts the padding."""
+    blocks = [tar[start : start + 512] for start in range(0, len(tar.rstrip(b"\0")) + 1536, 512)]
+    return b"".join(
+        block[:148] + b"#" + block[149:] if block[257:262] == b"ustar" else block for block in blocks
+    )
+
+
+def tars():
+    spec = source("a.tar", {"txt": {"length": 6}})
+    plain = {"0.txt": b"one", "1.txt": b"", "0.cls": b" -3\n", "1.cls": b"7"}
+    long = {"é" * 45 + "/" + "k" * 30 + ".txt": b"a long name", "d/._x.txt": b""}
+    for format in tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT:
+        for members in plain, long:
+            yield spec, open_checksums(*written(write_tar, members, format=format))
+    tar = open_checksums(*written(write_tar, plain))
+    for change in b"\0\0", b"\0\5", b"\0\0\x50\1", b"\1\0\x50\1":
+        yield spec, tar, change
+    yield spec, open_checksums(*written(write_tar, {"0.txt": b"x"}, pax_headers={"size": "1"}))
+    members = {"0.png": encode(photo(0, 4, 3), "PNG"), "1.cls": b"x"}
+    yield source("a.tar", {"png": {"image": {}}}), open_checksums(*written(write_tar, members))
+
+
+def pictures():
+    picture = photo(1, 35, 18)
+    files = [encode(picture, quality=20, optimize=True, subsampling=subsampling) for subsampling in range(3)]
+    files += [encode(picture.convert(mode), quality=20, progressive=True) for mode in ("RGB", "L", "CMYK")]
+    small = picture.resize((9, 7))
+    files += [encode(small.convert(mode), "PNG") for mode in ("1", "L", "LA", "P", "RGB", "RGBA")]
+    files += [encode(Image.fromarray(NUMBERS.astype("u2").reshape(4, 6) * 999), "PNG")]
+    files += [encode(small.convert("RGBA"), "WEBP", lossless=True), encode(picture, "WEBP")]
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif.endian = "<>"[orientation % 2]
+        exif[0x0112] = orientation
+        files.append(encode(small, ("JPEG", "PNG", "WEBP")[orientation % 3], exif=exif))
+    return [(options, file) for file in files for options in IMAGE_OPTIONS]
+
+
+def datasets():
+    idx, tokens = written(write_megatron, DOCUMENTS)
+    png, jpeg = encode(photo(2, 6, 5), "PNG"), encode(photo(3, 6, 5))
+    files = {f"x{part}.npy": saved(np.save, NUMBERS.reshape(6, 4).astype("f4")) for part in (1, 2, 10)}
+    files |= {"y.npy": saved(np.save, NUMBERS[:6]), "b.npz": saved(np.savez, u=NUMBERS, v=-NUMBERS)}
+    files |= {"m.idx": idx, "m.bin": tokens}
+    files["w.tar"] = written(write_tar, {"0.png": png, "0.cls": b"1", "1.png": png, "1.cls": b"x"})[0]
+    files |= {"f/": b"", "f/a/": b"", "f/b/": b"", "f/a/0.png": png, "f/b/0.jpg": jpeg, "f/b/1.jpg": b""}
+    return [piece for name, data in files.items() for piece in (name.encode(), data)]
+
+
+def specs():
+    parts = [{"data": "x1.npy", "weight": 3, "subset": [1, 5]}, {"data": "x2.npy", "weight": 0.5}]
+    base = [
+        {"data": {"x": "x1.npy", "y": "y.npy"}, "fields": {"y": {"dtype": "uint8"}}, "select": ["y", "x"]},
+        {"data": "x*.npy", "shuffle": True, "seed": 7, "subset": "y.npy", "name": "a"},
+        {"data": ["x{1..2}.npy", ["x{10..09}.np[y]"]], "rank": 1, "world": 2, "tail": "uneven"},
+        {"data": "x?.npy", "subset": [1, 11], "state": STATE, "tail": "drop"},
+        {"data": "y.npy", "devices": [["cpu", "cpu"], "cpu"], "tail": "pad"},
+        {"data": "y.npy", "devices": ["cuda:1", "GPU-00000000-0000-0000-0000-000000000000"]},
+        {"data": {"mix": parts, "epoch_size": 20}, "shuffle": True},
+        source("b.npz", key="u", window=5, overlap=1),
+        source("m.bin", dtype="uint8", shape=[2], offset=2),
+        source("m", {"data": {"length": 3, "pad_value": 1}, "data_length": {"dtype": "int32"}}),
+        source("m.idx", {"data": {"positions": True}}, window=3),
+        source("w.tar", {"png": {"length": 9}}) | {"on_error": "replace", "max_errors": 1},
+        *(source("f", {"image": {"image": image}}, classes=["b", "a"]) for image in IMAGE_OPTIONS),
+    ]
+    return [spec | {"batch_size": 2, "prefetch": 2} for spec in base] + [
+        {"data": "y.npy", "global_batch_size": 4.0, "prefetch": 1},
+        {"data": "x1.npy", "max_rows": 4, "prefetch": 2},
+    ]
+
+
+def texts():
+    config = {"workers": 2, "max_streams": 9, "host_budget_bytes": "1.5 GiB", "pin_budget_bytes": 0}
+    config |= {"device_budget_bytes": 1e9, "log_level": "debug"}
+    yield [b"config\xef\xbb\xbf" + json.dumps(config).encode()]
+    yield [b"state" + json.dumps(STATE).encode()]
+    yield from ([spec] for spec in specs())
+
+
+def words():
+    """The parsers' own short strings, and numbers at the edges of their types."""
+    code = "".join(path.read_text() for part in ("daemon", "common") for path in (ROOT / part).rglob("*.c"))
+    found = {word.encode() for word in re.findall(r'"([\w.=]{2,20})"', code)}
+    edges = {2**bits + step for bits in (8, 16, 28, 31, 32, 53, 62, 63) for step in (-1, 0)}
+    found |= {str(edge).encode() for edge in edges} | {struct.pack("<Q", edge) for edge in edges}
+    found |= {SEPARATOR, b"null", b"true", b"1e308", b"1e-320", b"-1", b"[]", b"{}", b"\\u001b", b"{0..1}"}
+    return "".join('"' + "".join(f"\\x{byte:02x}" for byte in word) + '"\n' for word in sorted(found))
+
+
+def main(folder):
+    inputs = {"arrays": arrays(), "tars": tars(), "pictures": pictures(), "spec": texts()}
+    inputs |= {"daemon": conversations.to_daemon(specs(), FINGERPRINT), "client": conversations.to_client()}
+    for target, seeds in inputs.items():
+        shutil.rmtree(folder / target, ignore_errors=True)
+        (folder / target).mkdir(parents=True)
+        for number, pieces in enumerate(seeds):
+            (folder / target / str(number)).write_bytes(joined(pieces))
+    (folder / "datasets").write_bytes(joined(datasets()))
+    (folder / "words").write_text(words())
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,77 @@
+/* JPEG, PNG and WebP with EXIF, crop, resize and flip. The pieces are the "image" option and the picture. */
+#include <stdlib.h>
+#include <xxhash.h>
+#include <zlib.h>
+
+#include "daemon/collate/image/render.h"
+#include "tests/fuzz/fuzz.h"
+
+/* Larger ones only take longer. */
+#define MOST_PICTURE_PIXELS (1U << 17)
+#define MOST_ROW_PIXELS (1U << 15)
+
+static struct renderer *veteran; /* Keeps what earlier pictures have left in its buffers. */
+
+void fuzz_start(void) {
+    veteran = renderer_create();
+    fuzz_require(veteran);
+}
+
+/* Next to no mutation keeps a chunk's checksum true. */
+static void png_mend(uint8_t *bytes, size_t count) {
+    struct cursor file = {bytes, count};
+    if (!cursor_skip(&file, "\x89PNG\r\n\x1a\n"))
+        return;
+    for (uint64_t length; cursor_integer(&file, 4, true, &length);) {
+        const uint8_t *chunk = cursor_take(&file, 4 + length + 4);
+        if (!chunk)
+            return;
+        uint32_t crc = __builtin_bswap32((uint32_t)crc32_z(0, chunk, 4 + length));
+        memcpy(bytes + (chunk - bytes) + 4 + length, &crc, sizeof crc);
+    }
+}
+
+/* 0 for a picture that does not decode. */
+static uint64_t row_hash(struct renderer *renderer, const struct image_options *options, struct cursor file,
+                         uint64_t key, int background) {
+    size_t bytes = (size_t)options->height * options->width * options->channels;
+    uint8_t *row = malloc(bytes);
+    fuzz_require(renderer && row);
+    memset(row, background, bytes);
+    struct error err = {0};
+    int rc = render_row(renderer, options, file, key, row, &err);
+    uint64_t hash = fuzz_passed(rc, &err) ? XXH3_64bits(row, bytes) : 0;
+    fuzz_require(rc == 0 || rc == -EBADMSG);
+    free(row);
+    return hash;
+}
+
+static void picture_render(struct image_options *options, struct cursor file, uint64_t key) {
+    struct error err = {0};
+    struct image_options own = *options;
+    if (!fuzz_passed(render_adopt_size(&own, file, &err), &err) ||
+        (uint64_t)own.height * own.width > MOST_PICTURE_PIXELS ||
+        (uint64_t)options->height * options->width > MOST_ROW_PIXELS)
+        return;
+    if (!options->width)
+        options = &own;
+    /* A row that depends on anything but its inputs would show another picture's pixels. */
+    struct renderer *fresh = renderer_create();
+    uint64_t hash = row_hash(fresh, options, file, key, 0);
+    renderer_destroy(fresh);
+    fuzz_require(!hash || hash == row_hash(veteran, options, file, key, 0xa5));
+}
+
+void fuzz_one(struct cursor input) {
+    struct cursor text = fuzz_piece(&input);
+    json_t *image = json_loadb((const char *)text.next, text.left_bytes, 0, NULL);
+    struct image_options options;
+    struct error err = {0};
+    if (fuzz_passed(image_options_parse(image, "image", &options, &err), &err)) {
+        uint8_t *bytes = fuzz_copy(input);
+        png_mend(bytes, input.left_bytes);
+        picture_render(&options, (struct cursor){bytes, input.left_bytes}, input.left_bytes);
+        free(bytes);
+    }
+    json_decref(image);
+}

@@ -1,0 +1,73 @@
+/* The spec with its sources, fields, path patterns and state, over fixed datasets; and the configuration.
+ * An input that starts with "config" or "state" is that alone, and any other is a spec. */
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/util.h"
+#include "daemon/config.h"
+#include "daemon/keys.h"
+#include "daemon/stream/supply.h"
+#include "tests/fuzz/confine.h"
+#include "tests/fuzz/fuzz.h"
+#include "tests/fuzz/rows.h"
+
+void fuzz_start(void) {
+    confine_start();
+    fuzz_write_datasets();
+}
+
+static void config_try(struct cursor text) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/.config", fuzz_folder());
+    fuzz_write(".config", text);
+    struct config config;
+    struct error err = {0};
+    if (fuzz_passed(config_load(path, &config, &err), &err))
+        fuzz_require(config.workers && config.max_streams && config.host_budget_bytes);
+}
+
+static void state_try(struct cursor text) {
+    static const struct fingerprint fingerprint = {
+        .samples = 12, .epoch_samples = 10, .data = 1, .subset = 2};
+    json_t *state = NULL;
+    uint64_t epoch, position;
+    struct error err = {0};
+    if (fuzz_passed(keys_parse((const char *)text.next, text.left_bytes, "the state", &state, &err), &err) &&
+        fuzz_passed(state_read(state, &fingerprint, &epoch, &position, &err), &err))
+        fuzz_require(epoch <= INT64_MAX && position <= fingerprint.epoch_samples);
+    json_decref(state);
+}
+
+static void samples_draw(const struct supply *supply) {
+    uint64_t positions[] = {0, supply->plan.epoch_samples - 1};
+    uint64_t indices[ARRAY_COUNT(positions)], keys[ARRAY_COUNT(positions)];
+    struct error err;
+    fuzz_require(sampler_draw(supply->sampler, rows_scratch(), supply->epoch, positions,
+                              ARRAY_COUNT(positions), indices, keys, &err) == 0);
+    for (size_t i = 0; i < ARRAY_COUNT(indices); i++)
+        fuzz_require(indices[i] < supply->fingerprint.samples);
+    rows_collate(supply->collator, indices, ARRAY_COUNT(indices));
+}
+
+static void spec_try(struct cursor text) {
+    static const struct proto_gpus gpus = {.count = 2, .uuids = {[1] = {{1}}}};
+    struct open_request request = {
+        .spec = (const char *)text.next, .spec_bytes = text.left_bytes, .gpus = &gpus};
+    struct open_context context = {.directory = fuzz_folder()};
+    struct supply supply = {0};
+    struct error err = {0};
+    if (fuzz_passed(supply_open(&supply, &request, &context, &err), &err) && supply.sampler)
+        samples_draw(&supply);
+    supply_close(&supply);
+    confine_check_idle();
+}
+
+void fuzz_one(struct cursor input) {
+    if (cursor_skip(&input, "config"))
+        config_try(input);
+    else if (cursor_skip(&input, "state"))
+        state_try(input);
+    else
+        spec_try(input);
+}
