@@ -3,15 +3,19 @@
 
 #include <stdlib.h>
 
-int stream_try_open(const char *members, loaderd_stream **stream) {
-    char *spec = TEXT("{%s}", members);
+char *spec_print(char *spec, const char *members) {
+    text_print(spec, "{%s}", members);
     for (char *quote = spec; (quote = strchr(quote, '\''));)
         *quote = '"';
     for (char *device = spec; (device = strstr(device, "cuda:"));) {
         device += strlen("cuda:");
         *device = (char)('0' + gpu_ordinal(*device - '0'));
     }
-    return loaderd_open(spec, NULL, stream);
+    return spec;
+}
+
+int stream_try_open(const char *members, loaderd_stream **stream) {
+    return loaderd_open(spec_print((char[TEXT_BYTES]){0}, members), NULL, stream);
 }
 
 loaderd_stream *stream_open(const char *members) {

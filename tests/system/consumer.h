@@ -12,6 +12,7 @@
 #include "tests/system/scenario.h"
 
 /* `members` is a spec without its braces, and may have ' for ". */
+char *spec_print(char *spec, const char *members);
 int stream_try_open(const char *members, loaderd_stream **stream);
 loaderd_stream *stream_open(const char *members);
 

@@ -8,28 +8,37 @@
 #include "common/util.h"
 #include "tests/system/scenario.h"
 
-static bool daemon_listens(const struct process *daemon) {
-    REQUIRE(!process_has_ended(daemon->pid));
+static bool daemon_listens(void) {
     char *log = file_read("daemon.log");
     bool listens = strstr(log, "listening on");
     free(log);
     return listens;
 }
 
-struct process daemon_start(const char *config) {
+bool daemon_try_start(const char *program, const char *config, struct process *daemon) {
     FILE *file = fopen("config.json", "we");
     REQUIRE(file);
     REQUIRE(fprintf(file, "{\"workers\": 3%s%s}", config ? ", " : "", config ?: "") > 0);
     REQUIRE_OK(fclose(file));
-    const char *argv[] = {TEXT("%s/loaderd", getenv("LOADERD_BUILD")),
+    const char *argv[] = {TEXT("%s/%s", getenv("LOADERD_BUILD"), program),
                           "--socket",
                           getenv("LOADERD_SOCKET"),
                           "--config",
                           "config.json",
                           NULL};
-    struct process daemon = process_start(argv, "daemon.log");
-    AWAIT(daemon_listens(&daemon));
+    *daemon = process_start(argv, "daemon.log");
+    AWAIT(process_has_ended(daemon->pid) || daemon_listens());
+    return daemon_listens();
+}
+
+struct process daemon_start_program(const char *program, const char *config) {
+    struct process daemon;
+    REQUIRE(daemon_try_start(program, config, &daemon));
     return daemon;
+}
+
+struct process daemon_start(const char *config) {
+    return daemon_start_program("loaderd", config);
 }
 
 void daemon_stop(struct process *daemon) {

@@ -10,6 +10,10 @@
 /* Returns once it listens. `config` is more members for its configuration, or NULL. */
 struct process daemon_start(const char *config);
 
+/* Likewise for a program in the build folder. If daemon_try_start gives false, the process has ended. */
+struct process daemon_start_program(const char *program, const char *config);
+bool daemon_try_start(const char *program, const char *config, struct process *daemon);
+
 /* It must exit with 0, which the sanitizers and the simulated driver prevent if they found a fault. */
 void daemon_stop(struct process *daemon);
 

@@ -46,7 +46,7 @@ static unsigned soak_draw(struct soak *soak, unsigned below) {
 static void *resident_run(void *argument) {
     struct resident *resident = argument;
     while (!resident->stop) {
-        REQUIRE_OK(workload_try_pass(resident->workload, resident->stream, &resident->seed));
+        REQUIRE_OK(workload_try_pass(resident->workload, resident->stream, CHECK_BYTES, &resident->seed));
         resident->passes++;
         usleep((unsigned)rand_r(&resident->seed) % 100000); /* A trainer's own work. */
     }

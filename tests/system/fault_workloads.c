@@ -180,7 +180,7 @@ static int batch_try_release(loaderd_batch *batch) {
     return loaderd_release(batch, (CUstream[WORKLOAD_ROWS]){0});
 }
 
-static int gather_try(loaderd_stream *stream, unsigned *seed) {
+static int gather_try(loaderd_stream *stream, enum workload_checks checks, unsigned *seed) {
     int64_t ids[WORKLOAD_ROWS];
     size_t count = (size_t)rand_r(seed) % (WORKLOAD_ROWS + 1);
     ids_draw(seed, WORKLOAD_SAMPLES, ids, count);
@@ -188,11 +188,12 @@ static int gather_try(loaderd_stream *stream, unsigned *seed) {
     int rc = loaderd_gather(stream, ids, count, sizeof *ids) ?: batch_try_acquire(stream, &batch);
     if (rc < 0)
         return rc;
-    batch_require(stream, batch, ids, count);
+    if (checks == CHECK_BYTES)
+        batch_require(stream, batch, ids, count);
     return batch_try_release(batch);
 }
 
-static int epoch_try(loaderd_stream *stream) {
+static int epoch_try(loaderd_stream *stream, enum workload_checks checks) {
     bool seen[WORKLOAD_SAMPLES] = {0};
     size_t total = 0;
     loaderd_batch *batch;
@@ -204,7 +205,8 @@ static int epoch_try(loaderd_stream *stream) {
             REQUIRE((uint64_t)samples[i] < WORKLOAD_SAMPLES && !seen[samples[i]]);
             seen[samples[i]] = true;
         }
-        batch_check(stream, batch);
+        if (checks == CHECK_BYTES)
+            batch_check(stream, batch);
         rc = batch_try_release(batch);
         if (rc < 0)
             return rc;
@@ -215,12 +217,13 @@ static int epoch_try(loaderd_stream *stream) {
     return 0;
 }
 
-int workload_try_pass(enum workload workload, loaderd_stream *stream, unsigned *seed) {
+int workload_try_pass(enum workload workload, loaderd_stream *stream, enum workload_checks checks,
+                      unsigned *seed) {
     if (workload != WORKLOAD_TABLE)
-        return epoch_try(stream);
+        return epoch_try(stream, checks);
     int rc = 0;
     for (int i = 0; i < GATHERS && rc == 0; i++)
-        rc = gather_try(stream, seed);
+        rc = gather_try(stream, checks, seed);
     return rc;
 }
 
@@ -231,7 +234,7 @@ ROLE(workload_visitor) {
         enum workload workload = (unsigned)rand_r(&seed) % WORKLOAD_COUNT;
         loaderd_stream *stream = workload_open(workload, false);
         for (int passes = rand_r(&seed) % 3; passes > 0; passes--)
-            REQUIRE_OK(workload_try_pass(workload, stream, &seed));
+            REQUIRE_OK(workload_try_pass(workload, stream, CHECK_BYTES, &seed));
         usleep((unsigned)rand_r(&seed) % 50000); /* A trainer's own work. */
         loaderd_close(stream);
     }

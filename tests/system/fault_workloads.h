@@ -22,6 +22,11 @@ enum {
     WORKLOAD_PREFETCH = 2
 };
 
+enum workload_checks {
+    CHECK_ORDER, /* Makes no driver call of its own. */
+    CHECK_BYTES
+};
+
 /* Writes the files of them all. */
 void workloads_write(void);
 
@@ -33,7 +38,8 @@ loaderd_stream *workload_open(enum workload workload, bool named);
 
 /* Checks a whole epoch, or a few of a table's gathers. Gives 0 or the library's error: wrong data is fatal.
  */
-int workload_try_pass(enum workload workload, loaderd_stream *stream, unsigned *seed);
+int workload_try_pass(enum workload workload, loaderd_stream *stream, enum workload_checks checks,
+                      unsigned *seed);
 
 /* A consumer process that opens, reads and closes random workloads until it is killed. */
 struct process workload_visitor_start(unsigned seed);

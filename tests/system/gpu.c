@@ -62,9 +62,25 @@ void gpu_read(int device, CUevent ready, const void *from, void *to, uint64_t by
     gpu_leave(device);
 }
 
-unsigned gpus_ever_used(pid_t pid) {
-    json_t *state, *made;
+static json_t *state_load(pid_t pid) {
+    json_t *state;
     AWAIT((state = json_load_file(TEXT("%d.state", pid), 0, NULL)));
+    return state;
+}
+
+uint64_t gpu_state_sum(pid_t pid, const char *key) {
+    json_t *state = state_load(pid), *value = json_object_get(state, key), *part;
+    REQUIRE(value);
+    json_int_t sum = json_integer_value(value);
+    size_t gpu;
+    json_array_foreach (value, gpu, part)
+        sum += json_integer_value(part);
+    json_decref(state);
+    return (uint64_t)sum;
+}
+
+unsigned gpus_ever_used(pid_t pid) {
+    json_t *state = state_load(pid), *made;
     unsigned gpus = 0;
     size_t gpu;
     json_array_foreach (json_object_get(state, "contexts_made"), gpu, made)

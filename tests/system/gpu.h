@@ -27,3 +27,6 @@ void gpu_read(int device, CUevent ready, const void *from, void *to, uint64_t by
 
 /* One bit for each simulated GPU on which the process has ever made a context. */
 unsigned gpus_ever_used(pid_t pid);
+
+/* What the simulated driver says of the process under `key`, such as "device_bytes", over all GPUs. */
+uint64_t gpu_state_sum(pid_t pid, const char *key);

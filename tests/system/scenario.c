@@ -16,7 +16,7 @@
 
 enum {
     EXIT_SKIPPED = 77,
-    PAUSE_MS = 5,
+    PAUSE_MS = 1,
     ROLE_LIMIT_S = 180
 };
 
