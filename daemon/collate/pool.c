@@ -34,14 +34,21 @@ static struct {
     uint32_t worker_count, idle_count;
     uint32_t size, busy, stuck, waking; /* `busy` and `stuck` leave out waiters. */
     uint32_t waiters;
-    uint64_t clock_ns;   /* The served time of the lane chosen last. One that has rested starts from there. */
-    uint64_t waiting[2]; /* Calls not yet started: of ordinary lanes, and of lanes with waiters. */
+    uint64_t clock_ns; /* The served time of the lane chosen last. One that has rested starts from there. */
     pthread_t watcher;
     bool watcher_started, watcher_asleep, stopping;
 } pool = {.lock = PTHREAD_MUTEX_INITIALIZER,
           .lane_idle = PTHREAD_COND_INITIALIZER,
           .watcher_wake = PTHREAD_COND_INITIALIZER,
           .lanes = TAILQ_HEAD_INITIALIZER(pool.lanes)};
+
+/* How many more of its tasks may run at once. */
+static uint64_t lane_room(const struct pool_lane *lane) {
+    uint64_t most = lane->most_running ? min_u64(lane->most_running, pool.size) : pool.size;
+    if (lane->waiters)
+        most = lane->waiters;
+    return most - min_u64(lane->running, most);
+}
 
 static struct worker *idle_take(int node) {
     uint32_t top = --pool.idle_count;
@@ -53,11 +60,24 @@ static struct worker *idle_take(int node) {
     return worker;
 }
 
+/* How many tasks could start now, counted until there are `enough`. */
+static uint64_t tasks_startable(uint64_t enough) {
+    uint64_t ordinary = 0;
+    uint64_t waiters = 0;
+    uint64_t free_workers = pool.size + pool.stuck - min_u64(pool.busy, pool.size + pool.stuck);
+    const struct pool_lane *lane;
+    TAILQ_FOREACH (lane, &pool.lanes, link) {
+        *(lane->waiters ? &waiters : &ordinary) += min_u64(lane->waiting, lane_room(lane));
+        if (min_u64(ordinary, free_workers) + waiters >= enough)
+            break;
+    }
+    return min_u64(ordinary, free_workers) + waiters;
+}
+
 static void unlock_and_wake(void) {
     struct worker *woken[WAKE_FAN_OUT];
     size_t count = 0;
-    uint32_t room = pool.size + pool.stuck - (uint32_t)min_u64(pool.busy, pool.size + pool.stuck);
-    uint64_t wanted = min_u64(pool.waiting[false], room) + pool.waiting[true];
+    uint64_t wanted = pool.idle_count ? tasks_startable(pool.waking + WAKE_FAN_OUT) : 0;
     while (count < WAKE_FAN_OUT && pool.idle_count && pool.waking < wanted) {
         woken[count++] = idle_take(TAILQ_FIRST(&pool.lanes)->node);
         pool.waking++;
@@ -67,22 +87,16 @@ static void unlock_and_wake(void) {
         sem_post(&woken[--count]->wake);
 }
 
-static bool lane_may_run(const struct pool_lane *lane) {
-    if (lane->waiters)
-        return lane->running < lane->waiters;
-    return lane->running < pool.size && pool.busy < pool.size + pool.stuck;
-}
-
 /* Waiters take no worker from anyone, so they go first. Among equals, the lane whose turn it is. */
 static struct pool_lane *lane_choose(void) {
     struct pool_lane *best = NULL;
     struct pool_lane *lane;
     TAILQ_FOREACH (lane, &pool.lanes, link) {
-        if (!lane_may_run(lane))
+        if (lane_room(lane) == 0)
             continue;
         if (lane->waiters)
             return lane;
-        if (!best || lane->served_ns < best->served_ns)
+        if (pool.busy < pool.size + pool.stuck && (!best || lane->served_ns < best->served_ns))
             best = lane;
     }
     return best;
@@ -93,7 +107,6 @@ static void task_begin(struct worker *worker, struct pool_lane *lane) {
     if (--lane->waiting)
         TAILQ_INSERT_TAIL(&pool.lanes, lane, link);
     lane->running++;
-    pool.waiting[lane->waiters > 0]--;
     if (lane->waiters)
         return;
     pool.busy++;
@@ -274,7 +287,6 @@ void pool_post(struct pool_lane *lane, uint64_t count) {
         lane->served_ns = max_u64(lane->served_ns, pool.clock_ns);
     }
     lane->waiting += count;
-    pool.waiting[lane->waiters > 0] += count;
     unlock_and_wake();
 }
 
@@ -282,7 +294,6 @@ void pool_drain(struct pool_lane *lane) {
     pthread_mutex_lock(&pool.lock);
     if (lane->waiting)
         TAILQ_REMOVE(&pool.lanes, lane, link);
-    pool.waiting[lane->waiters > 0] -= lane->waiting;
     lane->waiting = 0;
     while (lane->running)
         pthread_cond_wait(&pool.lane_idle, &pool.lock);

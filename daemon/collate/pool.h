@@ -11,10 +11,11 @@
 
 #define POOL_MAX_WORKERS 256U
 
-/* One stream's way into the pool. Set `run` and `node`, and zero the rest. */
+/* One stream's way into the pool. Set the first three, and zero the rest. */
 struct pool_lane {
     void (*run)(struct pool_lane *lane, struct collate_scratch *scratch);
-    int node; /* Workers that are on this NUMA node already are preferred. */
+    int node;              /* Workers that are on this NUMA node already are preferred. */
+    uint32_t most_running; /* Beyond which more workers would not help; 0 for no such number. */
     /* Under the pool's lock. */
     uint64_t waiting;
     uint64_t served_ns, task_ns; /* Both divided by the weight: in all, and of the last task. */

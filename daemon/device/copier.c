@@ -8,19 +8,19 @@
 #include "daemon/thread.h"
 #include "daemon/trace.h"
 
-#define GROUP_COUNT 64
+/* Enough to keep the link busy. With so few, transfers queue up here and share calls, events and wake-ups. */
+#define GROUP_COUNT 3
 
 /* A group is closed at either limit, since its first transfer is reported only with its last. */
-#define GROUP_BYTES (4 * MIB)
-#define GROUP_COPIES 32
+#define GROUP_BYTES (8 * MIB)
+#define GROUP_COPIES 64
 
 /* The feeder's until it is counted in `issued`, then the reporter's until it is counted in `landed`. */
 struct group {
     CUevent event;
     struct transfer *first;
     uint64_t bytes;
-    CUresult last_result;   /* Of issuing the last transfer: one that fails closes its group. */
-    CUresult record_result; /* Concerns them all. */
+    CUresult result; /* Of entering the context and recording the event, which concern them all. */
 };
 
 struct copier {
@@ -67,12 +67,14 @@ static struct transfer *group_issue(const struct copier *copier, struct group *g
         last = backlog;
         backlog = last->next;
         copy_count += last->copy_count;
-        group->last_result = entered ? entered : transfer_issue(last, copier->cu_stream, &group->bytes);
-    } while (backlog && group->last_result == CUDA_SUCCESS && group->bytes < GROUP_BYTES &&
-             copy_count < GROUP_COPIES);
+        for (size_t i = 0; i < last->copy_count; i++)
+            group->bytes += last->copies[i].bytes;
+        last->result = entered;
+    } while (backlog && group->bytes < GROUP_BYTES && copy_count < GROUP_COPIES);
     last->next = NULL;
-    group->record_result =
-        entered ? entered : copier->gpu->driver->cuEventRecord(group->event, copier->cu_stream);
+    if (entered == CUDA_SUCCESS)
+        transfers_issue(group->first, copier->cu_stream);
+    group->result = entered ? entered : copier->gpu->driver->cuEventRecord(group->event, copier->cu_stream);
     return backlog;
 }
 
@@ -107,7 +109,7 @@ static void *feeder_run(void *argument) {
 
 static CUresult group_await(const struct copier *copier, const struct group *group) {
     const struct driver *driver = copier->gpu->driver;
-    CUresult result = group->record_result ? group->record_result : driver->cuEventSynchronize(group->event);
+    CUresult result = group->result ? group->result : driver->cuEventSynchronize(group->event);
     if (result == CUDA_SUCCESS)
         return result;
     /* The event proves nothing, but a stream that drains does. */
@@ -115,12 +117,11 @@ static CUresult group_await(const struct copier *copier, const struct group *gro
     return driver->cuStreamSynchronize(copier->cu_stream);
 }
 
-static void group_report(const struct copier *copier, const struct group *group, CUresult result) {
+static void group_report(const struct copier *copier, const struct group *group, CUresult awaited) {
     struct transfer *next;
     for (struct transfer *transfer = group->first; transfer; transfer = next) {
         next = transfer->next;
-        if (!next && result == CUDA_SUCCESS)
-            result = group->last_result;
+        CUresult result = awaited ? awaited : (CUresult)transfer->result;
         struct error err;
         if (result != CUDA_SUCCESS)
             gpu_error(copier->gpu, result, "copy a batch", &err);

@@ -93,7 +93,9 @@ struct transfer {
      * or the driver will touch the sources no more. It must not block, and the device touches neither the
      * transfer nor its ring afterwards. The code DEVICE_FATAL means that CUDA is lost to this process. */
     void (*done)(struct transfer *transfer, const struct error *err);
-    struct transfer *next; /* The device's. */
+    /* The device's. */
+    struct transfer *next;
+    unsigned result;
 };
 
 #define DEVICE_FATAL (-ENOTRECOVERABLE)

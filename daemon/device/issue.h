@@ -1,8 +1,8 @@
-/* Turns a transfer into the driver's copy calls. */
+/* Turns transfers into the driver's copy calls. */
 #pragma once
 
 #include "daemon/device/gpu.h"
 
-/* Queues the copies on `cu_stream` under the current context, and adds their size to `bytes`. After a
- * failure some may be in flight. */
-CUresult transfer_issue(const struct transfer *transfer, CUstream cu_stream, uint64_t *bytes);
+/* Queues the copies of a chain of transfers on `cu_stream`, under the current context, and sets each one's
+ * `result`. Some copies of one that failed may be in flight. */
+void transfers_issue(struct transfer *first, CUstream cu_stream);

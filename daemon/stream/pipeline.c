@@ -214,7 +214,8 @@ int pipeline_create(const struct supply *supply, const struct pipeline_events *e
     meter_start(&pipeline->meter, now_ns());
 
     const struct place *place = pipeline->stays_near_gpu ? supply->rings.places[0] : NULL;
-    pipeline->lane = (struct pool_lane){.run = task_run, .node = place ? place->node : NODE_ANY};
+    pipeline->lane = (struct pool_lane){
+        .run = task_run, .node = place ? place->node : NODE_ANY, .most_running = task_most_at_once(supply)};
     int rc = supply->feed ? pool_add_waiters(&pipeline->lane, feed_concurrency(supply->feed), err) : 0;
     if (rc == 0 && supply->rings.first_gpu)
         rc = deliveries_create(supply, &pipeline->deliveries, err);

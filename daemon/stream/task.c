@@ -5,6 +5,12 @@
 #include "common/util.h"
 #include "daemon/trace.h"
 
+/* This many threads that copy long rows fill a PCIe 5 link. More only take memory bandwidth from the GPU's
+ * reads, and cores from the trainer. Short rows wait for memory's latency instead, and gain from every
+ * worker. */
+#define WORKERS_A_LINK 11U
+#define LONG_ROW_BYTES (2 * KIB)
+
 /* A task's rows, in private memory: the consumer can write to what it shares. */
 struct rows {
     uint64_t *indices;
@@ -19,6 +25,15 @@ uint64_t task_rows_choose(const struct supply *supply, const struct route_map *r
     if (routes->direct_count && !collator_decodes(supply->collator))
         rows *= min_u64(layout->row_bytes / max_u64(routes->staged_row_bytes, 1), COLLATE_MAX_ROWS);
     return div_up(layout->slice_rows, div_up(layout->slice_rows, min_u64(rows, COLLATE_MAX_ROWS)));
+}
+
+uint32_t task_most_at_once(const struct supply *supply) {
+    bool only_copies = supply->rings.first_gpu && supply->layout.row_bytes >= LONG_ROW_BYTES;
+    for (uint32_t field = 0; field < supply->layout.field_count; field++)
+        only_copies &= collator_plain_column(supply->collator, field) ||
+                       supply->layout.fields[field].row_bytes < LONG_ROW_BYTES;
+    return only_copies && !collator_decodes(supply->collator) ? WORKERS_A_LINK * supply->layout.slice_count
+                                                              : 0;
 }
 
 /* The place of the task's first row among the slot's indices. */

@@ -17,6 +17,9 @@ struct task {
  */
 uint64_t task_rows_choose(const struct supply *supply, const struct route_map *routes);
 
+/* How many tasks at once are of any use; 0 for as many as there are workers. */
+uint32_t task_most_at_once(const struct supply *supply);
+
 /* Finds the rows' samples, collates the staged fields into the slot, and records the samples for the consumer
  * and in `indices`, which has room for COLLATE_MAX_ROWS. */
 int task_fill(const struct supply *supply, const struct task *task, struct collate_scratch *scratch,

@@ -74,6 +74,12 @@ Test(device_copies, gathers_from_pageable_memory) {
     gather_check(false);
 }
 
+Test(device_copies, a_refused_list_goes_one_by_one) {
+    simulator()->fail("cuMemcpyBatchAsync", 2, CUDA_ERROR_INVALID_VALUE);
+    gather_check(true);
+    cr_expect_eq(sim_usage().faults_fired, CUDA_VERSION >= 12080);
+}
+
 Test(device_copies, old_driver_copies_one_by_one) {
     setenv("LOADERD_SIM_VERSION", "12020", 1);
     simulator();
@@ -127,7 +133,7 @@ Test(device_copies, backlog_shares_events_and_nothing_is_done_early) {
     sim->pause(true);
     for (size_t i = 0; i < ARRAY_COUNT(jobs); i++)
         job_submit_one(&jobs[i], ring, (struct copy){source.base + i * KIB, i * KIB, KIB});
-    AWAIT(sim->calls("cuEventRecord") >= 64 && sim->calls("cuEventSynchronize") > 0);
+    AWAIT(sim->calls("cuEventRecord") >= 3 && sim->calls("cuEventSynchronize") > 0);
     cr_expect_eq(sem_trywait(&jobs[0].done), -1);
     sim->pause(false);
     for (size_t i = 0; i < ARRAY_COUNT(jobs); i++)
@@ -139,6 +145,7 @@ Test(device_copies, backlog_shares_events_and_nothing_is_done_early) {
 
 Test(device_copies, refused_copy_fails_only_its_transfer) {
     struct job jobs[20];
+    setenv("LOADERD_SIM_VERSION", "12040", 1); /* No lists, so the calls can be counted. */
     rig_create(true);
     simulator()->fail("cuMemcpyHtoDAsync", 8, CUDA_ERROR_UNKNOWN);
     for (size_t i = 0; i < ARRAY_COUNT(jobs); i++)
@@ -167,6 +174,7 @@ Test(device_copies, a_failed_event_costs_only_a_wait_for_the_stream) {
 
 Test(device_copies, sticky_error_is_fatal_to_every_transfer) {
     struct job jobs[10];
+    setenv("LOADERD_SIM_VERSION", "12040", 1);
     simulator()->pause(true);
     rig_create(true);
     simulator()->fail("cuMemcpyHtoDAsync", 5, CUDA_ERROR_ILLEGAL_ADDRESS);
