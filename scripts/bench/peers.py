@@ -144,16 +144,16 @@ def dali(bench: Bench, workload: Pictures, threads: int) -> Batches:
         yield [batch["image"], batch["label"]]
 
 
-def index_select(bench: Bench, table: Arrays, id_sets: list[torch.Tensor]) -> Batches:
-    """Two pinned buffers, so that one step's copy overlaps the next one's gather."""
+def index_select(bench: Bench, table: Arrays, id_sets: list[torch.Tensor], count: int) -> Batches:
+    """Into `count` pinned buffers in turn. With two, one step's copy overlaps the next one's gather."""
     features = torch.from_numpy(table.mapped()[0])
-    buffers = [torch.empty((table.batch_size, features.shape[1]), pin_memory=bench.gpu) for _ in range(2)]
+    buffers = [torch.empty((table.batch_size, features.shape[1]), pin_memory=bench.gpu) for _ in range(count)]
     copied = [torch.Event(bench.device) for _ in buffers] if bench.gpu else []
     for step, ids in enumerate(itertools.cycle(id_sets)):
         if copied:
-            copied[step % 2].synchronize()
-        torch.index_select(features, 0, ids, out=buffers[step % 2])
-        batch = [buffers[step % 2].to(bench.device, non_blocking=True)]
+            copied[step % count].synchronize()
+        torch.index_select(features, 0, ids, out=buffers[step % count])
+        batch = [buffers[step % count].to(bench.device, non_blocking=True)]
         if copied:
-            copied[step % 2].record()
+            copied[step % count].record()
         yield batch

@@ -45,7 +45,7 @@ def _measures(results: Results) -> Iterator[tuple[str, Callable[[], str]]]:
     yield "large, share of the ceiling", share("loaderd")
     yield "large, staged, share of the ceiling", share("loaderd, staged")
     for section in (*CHARTED, "python-large", "python-jpeg", "table"):
-        for peer in ("DataLoader", "hand-tuned", "SPDL", "DALI", "index_select"):
+        for peer in ("DataLoader", "hand-tuned", "SPDL", "DALI", "index_select", "index_select, overlapped"):
             yield f"{section}, against {peer}", ratio(section, "loaderd", peer)
     for model in ("ResNet-50", "GPT"):
         yield (

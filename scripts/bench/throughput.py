@@ -46,7 +46,7 @@ def ours(bench: Bench, workload: Workload, config: dict[str, Any] | None = None,
     with open(f"/proc/{daemon.pid}/status") as lines:
         private_bytes = next(int(line.split()[1]) << 10 for line in lines if line.startswith("RssAnon"))
     return result | {
-        "setting": f"{status['fields'][0]['route']}; limit: {status['limit']}",
+        "setting": status["fields"][0]["route"],
         "daemon_private_bytes": private_bytes,
     }
 
@@ -107,7 +107,7 @@ def python_dataset(name: str, bench: Bench) -> Rows:
 
 
 def table(bench: Bench) -> Rows:
-    """Both sides prepare the next gather while the last is on its way."""
+    """loaderd is asked for the next gather before the last is taken."""
     workload = bench.data.get("table")
 
     def id_sets() -> list[torch.Tensor]:
@@ -122,8 +122,9 @@ def table(bench: Bench) -> Rows:
         start_daemon(bench.data.folder)
         return measure(bench, workload, partial(gathers, id_sets()))
 
+    def peer(buffers: int) -> Result:
+        return measure(bench, workload, partial(peers.index_select, bench, workload, id_sets(), buffers))
+
     yield "loaderd", isolated(trial)
-    yield (
-        "index_select",
-        isolated(lambda: measure(bench, workload, partial(peers.index_select, bench, workload, id_sets()))),
-    )
+    yield "index_select", isolated(partial(peer, 1))
+    yield "index_select, overlapped", isolated(partial(peer, 2))
