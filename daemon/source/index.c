@@ -68,11 +68,12 @@ static bool cache_read(int fd, const struct file *file, uint32_t version, struct
     return memcmp(&saved, &wanted, sizeof(saved)) == 0;
 }
 
-static bool cache_load(const char *path, const struct file *file, uint32_t version, struct index *index) {
+static bool cache_load(const char *path, const struct file *file, const struct index_cache *cache,
+                       struct index *index) {
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK);
     if (fd < 0)
         return false;
-    bool loaded = cache_read(fd, file, version, index);
+    bool loaded = cache_read(fd, file, cache->version, index) && cache->is_sound(index, file);
     close(fd);
     if (!loaded)
         index_free(index);
@@ -108,11 +109,11 @@ static void cache_store(char *path, const struct file *file, uint32_t version, c
         (void)unlink(temporary);
 }
 
-static int index_obtain(const struct file *file, uint32_t cache_version, index_build_fn *build, void *user,
-                        struct index *index, struct error *err) {
+static int index_obtain(const struct file *file, const struct index_cache *cache, index_build_fn *build,
+                        void *user, struct index *index, struct error *err) {
     char path[PATH_MAX];
-    bool cached = cache_version && cache_path(file, path);
-    if (cached && cache_load(path, file, cache_version, index))
+    bool cached = cache && cache_path(file, path);
+    if (cached && cache_load(path, file, cache, index))
         return 0;
     int rc = build(user, index, err);
     int verdict = file_verify(file, err); /* A change meanwhile also explains a failure. */
@@ -121,18 +122,18 @@ static int index_obtain(const struct file *file, uint32_t cache_version, index_b
         return verdict < 0 ? verdict : rc;
     }
     if (cached)
-        cache_store(path, file, cache_version, index);
+        cache_store(path, file, cache->version, index);
     return 0;
 }
 
-int index_share(const struct file *file, uint32_t cache_version, index_build_fn *build, void *user,
+int index_share(const struct file *file, const struct index_cache *cache, index_build_fn *build, void *user,
                 const void **out, struct error *err) {
     struct content *content = file->content;
     int rc = 0;
     pthread_mutex_lock(&content->load_lock);
     if (!content->index) {
         struct index index = {0};
-        rc = index_obtain(file, cache_version, build, user, &index, err);
+        rc = index_obtain(file, cache, build, user, &index, err);
         content->index = index.data;
         content->reserved_bytes += index.bytes;
     }

@@ -11,9 +11,15 @@ struct index {
 /* Fills `out` by way of index_allocate. */
 typedef int index_build_fn(void *user, struct index *out, struct error *err);
 
-/* Gives the file's index, which lives as long as the file. Builds it unless another stream has. With a
- * `cache_version`, which changes with the layout, it is also kept in the user's cache folder. */
-int index_share(const struct file *file, uint32_t cache_version, index_build_fn *build, void *user,
+struct index_cache {
+    uint32_t version; /* Changes with the layout. */
+    /* Whether all that a loaded index points to lies within it and the file. Its hash shows only damage. */
+    bool (*is_sound)(const struct index *index, const struct file *file);
+};
+
+/* Gives the file's index, which lives as long as the file. Builds it unless another stream has. Unless
+ * `cache` is NULL, it is also kept in the user's cache folder. */
+int index_share(const struct file *file, const struct index_cache *cache, index_build_fn *build, void *user,
                 const void **out, struct error *err);
 
 /* Zeroed, and counted against the memory budget. index_share frees it if the build fails. */

@@ -162,7 +162,7 @@ static int megatron_open(struct part *part, const struct opening *opening, struc
     if (megatron_parse(opening->head, part->file->content->bytes, opening->path, &header, err) ||
         part_add_field(part, NULL, STORAGE_VARIABLE, header.dtype, err) ||
         bin_open(opening, &part->fields[0].file, err) ||
-        index_share(part->file, 0, documents_build, &scan, &index, err))
+        index_share(part->file, NULL, documents_build, &scan, &index, err))
         return err->code;
     part->documents = index;
     part->digest = part->documents->digest;

@@ -204,14 +204,17 @@ static int index_check_repeats(const struct tar_index *index, const struct file 
     return 0;
 }
 
+static uint64_t names_offset(uint64_t members, uint64_t samples) {
+    return sizeof(struct tar_index) + members * sizeof(struct tar_entry) + (samples + 1) * sizeof(uint32_t);
+}
+
 static int index_build(void *user, struct index *out, struct error *err) {
     struct builder *builder = user;
     int rc = builder_scan(builder, err);
     tar_walk_destroy(builder->walk);
     if (rc == 0)
         rc = builder_group(builder, err);
-    uint64_t bytes = sizeof(struct tar_index) + builder->count * sizeof(struct tar_entry) +
-                     (builder->samples + 1) * sizeof(uint32_t) + builder->names_bytes;
+    uint64_t bytes = names_offset(builder->count, builder->samples) + builder->names_bytes;
     if (rc == 0)
         rc = index_allocate(out, bytes, builder->file->path, err);
     if (rc == 0) {
@@ -223,11 +226,51 @@ static int index_build(void *user, struct index *out, struct error *err) {
     return rc;
 }
 
+/* Also tells which fields are classes. */
+static bool names_are_sound(const struct tar_index *index, uint64_t bytes, bool *is_class) {
+    struct cursor names = {(const uint8_t *)tar_index_names(index), bytes};
+    for (uint32_t i = 0; i < index->fields; i++) {
+        const char *name = (const char *)names.next;
+        char escaped[PROTO_NAME_BYTES];
+        if (!cursor_take(&names, strnlen(name, names.left_bytes) + 1) || !*name ||
+            strcmp(text_escape(escaped, sizeof(escaped), name), name) != 0)
+            return false;
+        is_class[i] = tar_field_is_class(name);
+    }
+    return true;
+}
+
+static bool entries_are_sound(const struct tar_index *index, const bool *is_class, uint64_t tar_bytes) {
+    const uint32_t *firsts = tar_index_firsts(index);
+    for (uint32_t sample = 0; sample < index->samples; sample++)
+        if (firsts[sample] >= firsts[sample + 1])
+            return false;
+    for (uint32_t i = 0; i < index->members; i++) {
+        const struct tar_entry *entry = &index->entries[i];
+        uint64_t offset = (uint64_t)entry->block * TAR_BLOCK_BYTES;
+        if (entry->field >= index->fields || entry->header_blocks > entry->block || offset > tar_bytes ||
+            (!is_class[entry->field] && (uint64_t)entry->value > tar_bytes - offset))
+            return false;
+    }
+    return firsts[index->samples] == index->members;
+}
+
+static bool index_is_sound(const struct index *loaded, const struct file *file) {
+    const struct tar_index *index = loaded->data;
+    if (loaded->bytes < sizeof(*index) || index->fields > PROTO_MAX_FIELDS)
+        return false;
+    uint64_t offset = names_offset(index->members, index->samples);
+    bool is_class[PROTO_MAX_FIELDS] = {0};
+    return offset <= loaded->bytes && names_are_sound(index, loaded->bytes - offset, is_class) &&
+           entries_are_sound(index, is_class, file->content->bytes);
+}
+
 int tar_index_open(const struct file *file, const struct open_context *context, const struct tar_index **out,
                    struct error *err) {
+    static const struct index_cache cache = {CACHE_VERSION, index_is_sound};
     struct builder builder = {.file = file, .context = context};
     const void *index;
-    int rc = index_share(file, CACHE_VERSION, index_build, &builder, &index, err);
+    int rc = index_share(file, &cache, index_build, &builder, &index, err);
     *out = index;
     return rc;
 }
