@@ -15,7 +15,7 @@ run() {
     local log=$folder/$1.log status=0 TIMEFORMAT='%0R s, CPU %0U + %0S s' times
     mkdir -p "$folder/corpus/$1" "$folder/findings"
     times=$({ time "$folder/fuzz-$1" -max_total_time="$seconds" -timeout=60 -max_len=16384 \
-        -entropic_scale_per_exec_time=1 -dict="$folder/seeds/words" -print_funcs=0 \
+        -entropic_scale_per_exec_time=1 -dict="$folder/seeds/words" -len_control=100 -print_funcs=0 \
         -artifact_prefix="$folder/findings/$1-" "$folder/corpus/$1" "$folder/seeds/$1" >"$log" 2>&1; } 2>&1) ||
         status=$?
     if ((status)); then

@@ -19,9 +19,7 @@ sys.path.insert(0, str(ROOT / "tests/system"))
 
 import conversations  # noqa: E402
 from pictures import encode, photo  # noqa: E402
-from test_bundles import write_safetensors  # noqa: E402
-from test_tokens import write_llmc  # noqa: E402
-from writers import write_megatron, write_tar  # noqa: E402
+from writers import write_llmc, write_megatron, write_safetensors, write_tar  # noqa: E402
 
 SEPARATOR = b"\n=cut=\n"
 NUMBERS = np.arange(24)
@@ -112,9 +110,9 @@ def tars():
     for format in tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT:
         for members in plain, long:
             yield spec, open_checksums(*written(write_tar, members, format=format))
-    tar = open_checksums(*written(write_tar, plain))
-    for change in b"\0\0", b"\0\5", b"\0\0\x50\1", b"\1\0\x50\1":
-        yield spec, tar, change
+    # With the fixed tar these inputs are short, so most mutations fall on the cache.
+    for change in b"\0\0", b"\0\5", b"\0\0\x50\1", b"\1\0" + b"\x30\1" * 20:
+        yield source("w.tar", {"png": {"length": 6}}), b"", change
     yield spec, open_checksums(*written(write_tar, {"0.txt": b"x"}, pax_headers={"size": "1"}))
     members = {"0.png": encode(photo(0, 4, 3), "PNG"), "1.cls": b"x"}
     yield source("a.tar", {"png": {"image": {}}}), open_checksums(*written(write_tar, members))

@@ -1,13 +1,12 @@
 """Files of several arrays: .npz and safetensors."""
 
-import json
 import struct
 import zipfile
 
 import numpy as np
 import pytest
 from harness import Ctl, assert_same, random_array
-from writers import assert_mentions, patch
+from writers import assert_mentions, patch, write_safetensors
 
 ARRAYS = {
     "x": random_array(0, (20, 3, 5), "float32"),
@@ -18,12 +17,6 @@ ARRAYS = {
 
 def keyed(path, key, **options):
     return {"data": {"x": {"path": str(path), "key": key}}, "fields": {"x": options}, "batch_size": 8}
-
-
-def write_safetensors(path, header, data):
-    text = json.dumps(header).encode()
-    path.write_bytes(struct.pack("<Q", len(text)) + text + data)
-    return path
 
 
 def test_public_npz_files(ctl, corpus):

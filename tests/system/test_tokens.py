@@ -5,7 +5,7 @@ import struct
 import numpy as np
 import pytest
 from harness import assert_same, random_array
-from writers import MEGATRON_DTYPES, assert_mentions, patch, write_megatron
+from writers import MEGATRON_DTYPES, assert_mentions, patch, write_llmc, write_megatron
 
 
 def windows(tokens, window, overlap=0):
@@ -15,12 +15,6 @@ def windows(tokens, window, overlap=0):
 
 def spec(source, **options):
     return {"data": {"t": source}, "fields": {"t": options}, "batch_size": 50, "shuffle": True}
-
-
-def write_llmc(path, tokens):
-    header = np.zeros(256, "<i4")
-    header[:3] = (20240520, 1, len(tokens)) if tokens.itemsize == 2 else (20240801, 7, len(tokens))
-    path.write_bytes(header.tobytes() + tokens.tobytes())
 
 
 def check_documents(ctl, path, documents, length):

@@ -1,6 +1,7 @@
 """Writes tars, token files and class folders for the tests of formats."""
 
 import io
+import json
 import struct
 import tarfile
 
@@ -30,6 +31,18 @@ def write_megatron(prefix, documents, dtype="uint16"):
     )
     prefix.with_suffix(".idx").write_bytes(header + lengths.tobytes() + offsets.tobytes() + bounds.tobytes())
     prefix.with_suffix(".bin").write_bytes(b"".join(sequence.tobytes() for sequence in sequences))
+
+
+def write_llmc(path, tokens):
+    header = np.zeros(256, "<i4")
+    header[:3] = (20240520, 1, len(tokens)) if tokens.itemsize == 2 else (20240801, 7, len(tokens))
+    path.write_bytes(header.tobytes() + tokens.tobytes())
+
+
+def write_safetensors(path, header, data):
+    text = json.dumps(header).encode()
+    path.write_bytes(struct.pack("<Q", len(text)) + text + data)
+    return path
 
 
 def write_files(root, names):

@@ -21,6 +21,7 @@
 
 void fuzz_start(void) {
     confine_start();
+    fuzz_write_datasets();
 }
 
 /* Next to no mutation keeps a checksum true, so one that starts with '#' is computed here. */
