@@ -109,11 +109,11 @@ static int folder_load(const char *folder, struct config *config, struct error *
 }
 
 int config_load(const char *path, struct config *out, struct error *err) {
-    uint64_t half_bytes = machine_memory_bytes() / 2;
+    uint64_t memory_bytes = machine_memory_bytes();
     *out = (struct config){.workers = min_u64(machine_cpu_count(), POOL_MAX_WORKERS),
                            .max_streams = DEFAULT_MAX_STREAMS,
-                           .host_budget_bytes = half_bytes,
-                           .pin_budget_bytes = half_bytes,
+                           .host_budget_bytes = memory_bytes / 4,
+                           .pin_budget_bytes = memory_bytes / 2,
                            .log_level = LOG_LEVEL_INFO};
     if (path)
         return file_load(path, out, err);

@@ -38,7 +38,7 @@ def test_shipped_configuration_changes_no_default(ctl, start_daemon, tmp_path):
     shipped = json.loads((Path(__file__).parents[2] / "config" / "loaderd.json").read_text())
     defaults = settings(ctl)
     assert settings(Ctl(tmp_path, start_daemon(config=shipped))) == defaults
-    assert (defaults["max_streams"], defaults["pin"]) == (1024, defaults["host"])
+    assert (defaults["max_streams"], defaults["host"]) == (1024, defaults["pin"] // 2)
 
 
 def test_users_file_is_read_unless_another_is_named(start_daemon, tmp_path):
