@@ -117,6 +117,7 @@ static void check_turn(struct pool_lane *lane, struct collate_scratch *scratch) 
     check->next_place += rows;
     pthread_mutex_unlock(&check->lock);
 
+    topology_enter(NULL); /* The worker's last task may have bound it to a GPU's node. */
     struct error err;
     int rc = open_context_step(check->context, "checking", done, check->samples, &err);
     if (rc == 0)

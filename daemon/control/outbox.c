@@ -81,12 +81,23 @@ void outbox_send_text(struct outbox *outbox, const char *text) {
     }
 }
 
-void outbox_send_error(struct outbox *outbox, enum proto_type type, const struct error *err) {
-    struct proto_error body = {.code = err->code};
-    static_assert(sizeof err->text <= sizeof body.text, "an error must fit in a message");
+/* Returns the body's length. */
+static size_t error_encode(const struct error *err, struct proto_error *body) {
+    static_assert(sizeof err->text <= sizeof body->text, "an error must fit in a message");
     size_t text_bytes = strlen(err->text) + 1;
-    memcpy(body.text, err->text, text_bytes);
-    outbox_send(outbox, type, &body, offsetof(struct proto_error, text) + text_bytes, -1);
+    body->code = err->code;
+    memcpy(body->text, err->text, text_bytes);
+    return offsetof(struct proto_error, text) + text_bytes;
+}
+
+void outbox_send_error(struct outbox *outbox, enum proto_type type, const struct error *err) {
+    struct proto_error body;
+    outbox_send(outbox, type, &body, error_encode(err, &body), -1);
+}
+
+void socket_send_last_error(int socket, const struct error *err) {
+    struct proto_error body;
+    wire_send(socket, PROTO_ERROR, &body, error_encode(err, &body), -1);
 }
 
 void outbox_offer(struct outbox *outbox, enum proto_type type, const void *body, size_t body_bytes) {

@@ -26,6 +26,9 @@ void outbox_send(struct outbox *outbox, enum proto_type type, const void *body, 
 void outbox_send_text(struct outbox *outbox, const char *text);
 void outbox_send_error(struct outbox *outbox, enum proto_type type, const struct error *err);
 
+/* One try, for a socket that is about to be closed and has no outbox that works. */
+void socket_send_last_error(int socket, const struct error *err);
+
 /* Like outbox_send, but dropped if the peer is not keeping up. */
 void outbox_offer(struct outbox *outbox, enum proto_type type, const void *body, size_t body_bytes);
 

@@ -158,12 +158,12 @@ static void messages_read(struct peer *peer) {
 static void send_failure_report(const struct peer *peer, int rc) {
     if (rc == -EPIPE || rc == -ECONNRESET)
         return;
-    struct proto_error body = {.code = rc};
-    snprintf(body.text, sizeof body.text,
-             "the daemon could not send a message: %s; check its limits on memory and descriptors",
-             strerror(-rc));
-    log_warning("dropped process %d: %s", peer->pid, body.text);
-    wire_send(peer->socket, PROTO_ERROR, &body, sizeof body, -1);
+    struct error err;
+    error_write(&err, rc,
+                "the daemon could not send a message: %s; check its limits on memory and descriptors",
+                strerror(-rc));
+    log_warning("dropped process %d: %s", peer->pid, err.text);
+    socket_send_last_error(peer->socket, &err);
 }
 
 static void on_poll(uv_poll_t *poll, int status, int events);
@@ -205,8 +205,9 @@ static void on_attention(uv_async_t *attention) {
 int peer_accept(struct server *server, int socket, struct error *err) {
     struct ucred who;
     socklen_t who_bytes = sizeof who;
-    if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &who, &who_bytes) < 0 ||
-        (who.uid != geteuid() && who.uid != 0))
+    if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &who, &who_bytes) < 0)
+        return error_set(err, -errno, "the daemon cannot tell who connected: %m; try again");
+    if (who.uid != geteuid() && who.uid != 0)
         return server_refuse_user(err);
     struct peer *peer = calloc(1, sizeof *peer);
     if (!peer)

@@ -27,6 +27,7 @@ struct peer {
 
     struct job *job;       /* NULL when none runs. */
     struct stream *stream; /* NULL unless the job is a stream. */
+    uint64_t stream_id;    /* From its first OPEN on, so that the one after NEED_GPUS takes no other. */
     LIST_ENTRY(peer) link;
 };
 

@@ -50,9 +50,7 @@ int server_configure(struct server *server, const struct config *config, struct 
 }
 
 static void newcomer_refuse(int socket, const struct error *err) {
-    struct proto_error body = {.code = err->code};
-    snprintf(body.text, sizeof body.text, "%s", err->text);
-    wire_send(socket, PROTO_ERROR, &body, sizeof body, -1);
+    socket_send_last_error(socket, err);
     close(socket);
     log_warning("refused a connection: %s", err->text);
 }

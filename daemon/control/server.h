@@ -18,7 +18,7 @@ struct server {
     struct config config;
     const char *config_path;
     bool embedded, stopping;
-    uint64_t started_ns;
+    uint64_t started_ns, last_stream_id;
     int spare_fd; /* Given up for a moment to tell a newcomer that descriptors have run out. */
     LIST_HEAD(, peer) peers;
     uv_poll_t accepting;

@@ -111,6 +111,11 @@ static void on_failed(void *user, const struct error *err) {
         server_abandon(peer->server, err);
         return;
     }
+    struct error shortage;
+    if (err->code == -EMFILE) {
+        server_out_of_descriptors(&shortage);
+        err = &shortage;
+    }
     if (err->code != -ECANCELED)
         log_warning("process %d: %s", peer->pid, err->text);
     outbox_send_error(&peer->outbox, PROTO_ERROR, err);
@@ -153,9 +158,11 @@ int serving_open(struct peer *peer, const struct proto_open *open, struct error 
     int rc = server_admit_stream(peer->server, err);
     if (rc)
         return rc;
+    if (!peer->stream_id)
+        peer->stream_id = ++peer->server->last_stream_id;
     struct serving *serving = calloc(1, sizeof *serving);
     struct stream_events events = {on_opened, {on_ready, on_failed, on_depth, serving}};
-    peer->stream = serving ? stream_create(&request, &events) : NULL;
+    peer->stream = serving ? stream_create(peer->stream_id, &request, &events) : NULL;
     if (!peer->stream) {
         free(serving);
         return error_no_memory(err);

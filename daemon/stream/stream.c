@@ -30,12 +30,12 @@ struct stream {
     char name[PROTO_NAME_BYTES];
 };
 
-struct stream *stream_create(const struct open_request *request, const struct stream_events *events) {
-    static uint64_t last_id; /* Control thread only. */
+struct stream *stream_create(uint64_t id, const struct open_request *request,
+                             const struct stream_events *events) {
     struct stream *stream = calloc(1, sizeof *stream);
     if (!stream)
         return NULL;
-    stream->id = ++last_id;
+    stream->id = id;
     stream->created_ns = now_ns();
     stream->request = *request;
     stream->events = *events;

@@ -13,7 +13,8 @@ struct stream_events {
 struct stream;
 
 /* What `request` points to must outlive the stream. NULL for lack of memory. */
-struct stream *stream_create(const struct open_request *request, const struct stream_events *events);
+struct stream *stream_create(uint64_t id, const struct open_request *request,
+                             const struct stream_events *events);
 void stream_destroy(struct stream *stream); /* Takes NULL. stream_run must have returned. */
 
 /* A thread's whole work: opens the stream, waits for stream_close, and tears it down. Returns the result of
