@@ -1,8 +1,8 @@
 /* Every byte that crosses the socket or lies in memory that both sides map.
  *
  * The socket is SOCK_SEQPACKET. A message is a proto_header and the body that its type names, in native
- * byte order, with at most one descriptor. A connection carries one stream, one worker of a fed
- * stream, or any number of requests:
+ * byte order, with at most one descriptor. A connection carries any number of requests, one at a
+ * time, and then perhaps one stream or one worker of a fed stream:
  *
  *     client                                   daemon
  *     HELLO                               ->
@@ -15,13 +15,21 @@
  *                                         <-   PROGRESS..., then ERROR, or
  *                                              MEMORY..., FIELD..., SHARD..., [WARNING],
  *                                              [TEXT..., CLASSES], TEXT..., OPENED
- *     RELEASE, SEEK, GATHER, PING         <->  READY, DEPTH, PONG, ERROR
+ *     RELEASE, SEEK, GATHER               <->  READY, DEPTH, ERROR
  *     WORKER                              ->
  *                                         <-   ERROR, or, once there is work, MEMORY and FIELD...
  *     DONE                                <->  TASK
  *
- * Closing the socket closes the stream. An ERROR after OPENED ends the stream; it follows the READY of
- * every batch before the one that failed. A peer that breaks these rules is dropped. */
+ * Arrays outlast a NEED_GPUS, so they are sent once. Closing the socket closes the stream. An ERROR after
+ * OPENED ends the stream; if a batch failed, it follows the READY of every batch before that one. A peer
+ * that is refused or breaks these rules is dropped, at any point, with an ERROR if the socket has room. A
+ * hang-up without an ERROR means that the daemon has gone, and that another may take over.
+ *
+ * Growth. proto_header, HELLO and ERROR are the same in every version, so any two programs can agree on one
+ * or say why not. Unknown types, sizes and OPEN flags are refused and never skipped, so a new message or
+ * meaning needs a new version, which is used only if HELLO chose it. `reserved` is written as 0 and not
+ * read. The JSON grows without a version: a reply may gain keys, and an unknown command gets the ERROR
+ * -ENOTSUP and keeps its connection. */
 #pragma once
 
 #include <assert.h>
@@ -55,16 +63,16 @@
 enum proto_type {
     /* Either way. */
     PROTO_HELLO = 1, /* proto_hello */
-    PROTO_TEXT = 2,  /* Bytes to append to the text that the next REQUEST, REPLY, OPEN or OPENED takes. */
+    PROTO_TEXT = 2,  /* Bytes to append to the text, which the next message that has one takes. */
     /* Client to daemon. */
-    PROTO_REQUEST = 10, /* No body. The text is a JSON object with "command". */
+    PROTO_REQUEST = 10, /* No body. The text is a JSON object with "command"; see below. */
     PROTO_ARRAY = 11,   /* No body; a sealed memfd that starts with a proto_array. The Nth is "memory:N". */
     PROTO_GPUS = 12,    /* proto_gpus */
     PROTO_OPEN = 13,    /* proto_open */
     PROTO_RELEASE = 14, /* proto_release */
     PROTO_SEEK = 15,    /* proto_seek */
     PROTO_GATHER = 16,  /* proto_gather */
-    PROTO_PING = 17,    /* No body. The control loop answers at any time after HELLO. */
+    PROTO_PING = 17,    /* No body. Gets a PONG at any time after HELLO, but not after WORKER. */
     PROTO_WORKER = 18,  /* proto_worker */
     PROTO_DONE = 19,    /* proto_done, cut after the text's NUL. One for each TASK, in their order. */
     /* Daemon to client. */
@@ -84,20 +92,30 @@ enum proto_type {
     PROTO_TASK = 43,      /* proto_task, cut after its last word. */
 };
 
+/* The commands of a REQUEST, their other keys, and their replies:
+ *
+ *     status                                          as one daemon in `loaderctl status --json`
+ *     stop             ["stream"]                     {}
+ *     tune             ["stream"], "settings"         {}
+ *     inspect, check   "spec", "directory"            as `loaderctl COMMAND --json`
+ *
+ * "stream" is an id or a name, as a string, and "directory" is absolute. */
+
 struct proto_header {
     uint32_t type, body_bytes;
 };
 PROTO_SIZE(proto_header, 8);
 
-/* The client offers a range of versions; the daemon answers with the one it chose in both. */
+/* The client offers a range of versions; the daemon answers with the one it chose in both, or with the ERROR
+ * -EPROTONOSUPPORT. */
 struct proto_hello {
     uint32_t magic, least_version, most_version;
-    uint32_t pid;
+    uint32_t pid; /* The sender's, in its own namespace. */
 };
 PROTO_SIZE(proto_hello, 16);
 
 struct proto_error {
-    int32_t code; /* A negative errno. */
+    int32_t code; /* A negative errno; 0 in a WARNING, and in a DONE without a failure. */
     char text[2048];
 };
 PROTO_SIZE(proto_error, 2052);
@@ -159,7 +177,7 @@ struct proto_shard {
 PROTO_SIZE(proto_shard, 24);
 
 /* The stream serves GATHER and has no order: the client owns every slot that is not being gathered into,
- * and sends neither RELEASE nor SEEK. */
+ * and sends neither RELEASE nor SEEK. Each GATHER gets a READY, in their order. */
 #define PROTO_OPENED_TABLE 1U
 
 struct proto_opened {
@@ -209,7 +227,8 @@ struct proto_depth {
 PROTO_SIZE(proto_depth, 8);
 
 /* Offers to make samples for the stream whose spec has this token under "feed". The ERROR -ENOENT means that
- * no such stream is open, which it may soon be. MEMORY is the slots that tasks are written to. */
+ * no such stream is open, which it may soon be. MEMORY is the slots that tasks are written to. The FIELDs end
+ * where the first TASK comes. */
 struct proto_worker {
     char token[64];
 };
