@@ -56,9 +56,10 @@ static bool find_on_path(char path[PATH_MAX]) {
 int program_find(char path[PATH_MAX], struct error *err) {
     const char *named = identity_variable("LOADERD_DAEMON");
     if (named) {
-        if (snprintf(path, PATH_MAX, "%s", named) < PATH_MAX && is_program(path))
+        errno = EACCES; /* What exec says of anything but a regular file. */
+        if (is_program(named) && snprintf(path, PATH_MAX, "%s", named) < PATH_MAX)
             return 0;
-        return error_set(err, -ENOENT, "LOADERD_DAEMON: %s is not a program; give the path of loaderd",
+        return error_set(err, -ENOENT, "LOADERD_DAEMON: %s is not a program: %m; give the path of loaderd",
                          named);
     }
     Dl_info library;

@@ -13,6 +13,7 @@ $(FAULTY_DAEMON): $(DAEMON_OBJECTS) $(SHARED_OBJECTS) $(call objects,$(call sour
 $(FAULTY_LIBRARY): $(CLIENT_OBJECTS) $(SHARED_OBJECTS) $(call objects,tests/faults/libc.c) $(LINK_SETTINGS)
 	$(call link,$(wrap_flags) $(LIBRARY_LDFLAGS))
 
+TEST_PROGRAMS += $(FAULTY_DAEMON) $(FAULTY_LIBRARY)
 $(BUILD)/tests/system: | $(FAULTY_DAEMON) $(FAULTY_LIBRARY)
 
 SOAK_SECONDS ?= 1800

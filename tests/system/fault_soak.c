@@ -12,6 +12,7 @@
 enum {
     VISITORS = 2,
     LEAST_ROUNDS = 3,
+    MOST_WORKERS = 6,
     SPARE = 4, /* Descriptors, threads or mappings that are made on first need. */
 };
 
@@ -68,6 +69,8 @@ static void soak_start(struct soak *soak) {
     workloads_write();
     REQUIRE_OK(setenv("LOADERD_TIMEOUT", "60", 1));
     soak->daemon = daemon_start(NULL);
+    /* The pool keeps the threads of its largest size. */
+    REQUIRE_OK(daemon_control(TEXT("tune workers=%d", MOST_WORKERS)));
     for (enum workload workload = 0; workload < WORKLOAD_COUNT; workload++) {
         struct resident *resident = &soak->residents[workload];
         resident->workload = workload;
@@ -98,13 +101,13 @@ static void soak_finish(struct soak *soak) {
 static void soak_tune(struct soak *soak) {
     const char *stream = workload_name(soak_draw(soak, WORKLOAD_TABLE));
     REQUIRE_OK(daemon_control(soak_draw(soak, 2)
-                                  ? TEXT("tune workers=%u", 1 + soak_draw(soak, 6))
+                                  ? TEXT("tune workers=%u", 1 + soak_draw(soak, MOST_WORKERS))
                                   : TEXT("tune %s priority=%u prefetch=%u", stream, 1 + soak_draw(soak, 100),
                                          1 + soak_draw(soak, WORKLOAD_PREFETCH))));
     soak->tunes++;
 }
 
-/* Ends with the residents alone and the first settings, so that rounds can be compared. */
+/* Ends with the residents alone, so that rounds can be compared. */
 static void soak_round(struct soak *soak, bool kill_daemon) {
     struct process visitors[VISITORS];
     for (size_t i = 0; i < VISITORS; i++)
@@ -126,7 +129,6 @@ static void soak_round(struct soak *soak, bool kill_daemon) {
     for (size_t i = 0; i < VISITORS; i++)
         workload_visitor_kill(&visitors[i]);
     soak->consumer_kills += events + VISITORS;
-    REQUIRE_OK(daemon_control("tune workers=3"));
     daemon_await_load(soak->load);
 }
 

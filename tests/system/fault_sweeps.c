@@ -1,6 +1,7 @@
 /* The Nth allocation, system call or driver call fails, in the daemon or in the library. The outcome must be
  * the right data or a clear error, and nothing may be left behind. A short run takes a seeded sample of the
  * Ns. */
+#include <fcntl.h>
 #include <glob.h>
 #include <signal.h>
 #include <stdio.h>
@@ -133,19 +134,31 @@ static const char *indexing_step(struct sweep *sweep, int64_t nth) {
     return daemon_step(sweep, nth);
 }
 
+/* Where the file system honours this, the daemon reads through io_uring. */
+static const char *cold_step(struct sweep *sweep, int64_t nth) {
+    int fd = open("wide.npy", O_RDONLY | O_CLOEXEC);
+    REQUIRE(fd >= 0 && fdatasync(fd) == 0 && posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED) == 0);
+    close(fd);
+    return daemon_step(sweep, nth);
+}
+
+static void daemon_sweep(struct sweep *sweep, enum workload workload, sweep_step *step) {
+    sweep->workload = workload;
+    sweep->daemon = daemon_start_program(FAULTY_DAEMON, NULL);
+    sweep_warm_up(sweep);
+    sweep->level = daemon_usage_at_rest(sweep->daemon.pid);
+    sweep_run(sweep, step, 40);
+    daemon_await_idle();
+    daemon_stop(&sweep->daemon);
+}
+
 SCENARIO(fault_sweeps, each_call_of_a_running_daemon) {
     struct sweep sweep;
     sweep_start(&sweep);
-    sweep.daemon = daemon_start_program(FAULTY_DAEMON, NULL);
-    for (sweep.workload = 0; sweep.workload < WORKLOAD_COUNT; sweep.workload++) {
-        sweep_warm_up(&sweep);
-        sweep.level = daemon_usage_at_rest(sweep.daemon.pid);
-        sweep_run(&sweep, daemon_step, 24);
-        if (sweep.workload == WORKLOAD_PICTURES)
-            sweep_run(&sweep, indexing_step, 24);
-    }
-    daemon_await_idle();
-    daemon_stop(&sweep.daemon);
+    for (enum workload workload = 0; workload < WORKLOAD_COUNT; workload++)
+        daemon_sweep(&sweep, workload, daemon_step);
+    daemon_sweep(&sweep, WORKLOAD_PICTURES, indexing_step);
+    daemon_sweep(&sweep, WORKLOAD_DIRECT, cold_step);
 }
 
 /* It must serve, or exit with 1 and say why. */
@@ -172,14 +185,43 @@ SCENARIO(fault_sweeps, each_call_of_a_starting_daemon) {
     sweep_run(&sweep, start_step, 6);
 }
 
-static const char *daemon_driver_step(struct sweep *sweep, int64_t nth) {
-    REQUIRE_OK(setenv("LOADERD_SIM_FAIL", TEXT("*:%lld", (long long)nth), 1));
-    sweep->daemon = daemon_start(NULL);
+static struct process daemon_start_failing(int64_t nth, CUresult code) {
+    REQUIRE_OK(setenv("LOADERD_SIM_FAIL", TEXT("*:%lld:%d", (long long)nth, (int)code), 1));
+    struct process daemon = daemon_start(NULL);
     REQUIRE_OK(unsetenv("LOADERD_SIM_FAIL"));
+    return daemon;
+}
+
+static const char *daemon_driver_step(struct sweep *sweep, int64_t nth) {
+    sweep->daemon = daemon_start_failing(nth, CUDA_ERROR_OUT_OF_MEMORY);
     sweep_use(sweep, CHECK_BYTES);
     daemon_await_idle();
     daemon_stop(&sweep->daemon);
     return gpu_state_sum(sweep->daemon.pid, "faults_fired") ? "of the driver" : NULL;
+}
+
+ROLE(undisturbed_trainer) {
+    enum workload workload = (enum workload)strtoul(argument, NULL, 10);
+    loaderd_stream *stream = workload_open(workload, true);
+    workload_pass(workload, stream);
+    workload_pass(workload, stream);
+    loaderd_close(stream);
+}
+
+/* After this error no driver call works, so the daemon must exit. With a new one, the trainer notices
+ * nothing. */
+static const char *fatal_step(struct sweep *sweep, int64_t nth) {
+    struct process doomed = daemon_start_failing(nth, CUDA_ERROR_ILLEGAL_ADDRESS);
+    struct process trainer = role_start("undisturbed_trainer", TEXT("%d", sweep->workload));
+    AWAIT(process_has_ended(doomed.pid) || process_has_ended(trainer.pid));
+    /* One that meets the error only while it cleans up has no reason to fail. */
+    REQUIRE_OK(kill(doomed.pid, SIGTERM));
+    int status = process_wait(&doomed);
+    REQUIRE(status == 0 || status == W_EXITCODE(1, 0) || status == SIGTERM);
+    sweep->daemon = daemon_start(NULL);
+    process_finish(&trainer);
+    daemon_stop(&sweep->daemon);
+    return gpu_state_sum(doomed.pid, "faults_fired") ? "of the driver" : NULL;
 }
 
 static const enum workload on_gpus[] = {WORKLOAD_STAGED, WORKLOAD_DIRECT, WORKLOAD_REPLICAS, WORKLOAD_TABLE};
@@ -193,10 +235,54 @@ SCENARIO(fault_sweeps, each_driver_call_of_the_daemon) {
     }
 }
 
+SCENARIO(fault_sweeps, a_fatal_error_at_each_driver_call_of_the_daemon_loses_nothing) {
+    struct sweep sweep;
+    sweep_start(&sweep);
+    REQUIRE_OK(setenv("LOADERD_TIMEOUT", "60", 1));
+    for (sweep.workload = WORKLOAD_STAGED; sweep.workload <= WORKLOAD_DIRECT; sweep.workload++)
+        sweep_run(&sweep, fatal_step, 24);
+}
+
 static const char *library_step(struct sweep *sweep, int64_t nth) {
     sweep_arm(sweep, nth);
     sweep_use(sweep, CHECK_BYTES);
     usage_await_level(getpid(), sweep->level);
+    return sweep_disarm(sweep);
+}
+
+/* An array in memory is opened, and its stream loses the daemon. */
+static const char *recovery_step(struct sweep *sweep, int64_t nth) {
+    const int64_t shape[] = {WORKLOAD_SAMPLES, 8};
+    loaderd_array *array = NULL;
+    loaderd_stream *stream = NULL;
+    uint8_t(*rows)[8];
+    sweep_arm(sweep, nth);
+    int rc = loaderd_array_create("uint8", ARRAY_COUNT(shape), shape, &array, (void **)&rows);
+    for (int64_t sample = 0; rc == 0 && sample < WORKLOAD_SAMPLES; sample++)
+        data_row_make("image", sample, rows[sample], sizeof *rows);
+    rc = rc ?: array_try_open("\"batch_size\": 8, \"prefetch\": 1, \"devices\": \"cuda:0\"", array, &stream);
+    if (rc == 0) {
+        process_kill(&sweep->daemon);
+        sweep->daemon = daemon_start(NULL);
+        rc = workload_try_pass(WORKLOAD_STAGED, stream, CHECK_BYTES, NULL);
+    }
+    sweep_note(sweep, rc);
+    loaderd_array_destroy(array);
+    loaderd_close(stream);
+    usage_await_level(getpid(), sweep->level);
+    return sweep_disarm(sweep);
+}
+
+/* Each run has a name of its own, and so must start a daemon. */
+static const char *embedded_step(struct sweep *sweep, int64_t nth) {
+    REQUIRE_OK(setenv("LOADERD_EMBEDDED_ID", TEXT("%s-%lld", getenv("LOADERD_SIM_DIR"), (long long)nth), 1));
+    loaderd_stream *stream = NULL;
+    sweep_arm(sweep, nth);
+    int rc = workload_try_open(sweep->workload, true, &stream);
+    sweep_note(sweep, rc ?: workload_try_pass(sweep->workload, stream, CHECK_BYTES, NULL));
+    loaderd_close(stream);
+    usage_await_level(getpid(), sweep->level);
+    REQUIRE(waitpid(-1, NULL, WNOHANG) < 0 && errno == ECHILD);
     return sweep_disarm(sweep);
 }
 
@@ -239,8 +325,16 @@ ROLE(faulty_consumer) {
     sweep.daemon = daemon_start(NULL);
     for (sweep.workload = 0; sweep.workload < WORKLOAD_COUNT; sweep.workload++)
         library_sweep(&sweep, library_step, 12);
+    sweep.workload = WORKLOAD_STAGED;
+    library_sweep(&sweep, recovery_step, 12);
     daemon_await_idle();
     daemon_stop(&sweep.daemon);
+
+    REQUIRE_OK(unsetenv("LOADERD_SOCKET"));
+    REQUIRE_OK(setenv("LOADERD_DAEMON", TEXT("%s/loaderd", getenv("LOADERD_BUILD")), 1));
+    sweep.workload = WORKLOAD_HOST;
+    sweep.level = usage_read(getpid());
+    sweep_run(&sweep, embedded_step, 24);
 }
 
 /* The faulty library has the real one's soname, and so takes its place. It replaces nothing of a sanitizer's.

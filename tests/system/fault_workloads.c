@@ -227,6 +227,10 @@ int workload_try_pass(enum workload workload, loaderd_stream *stream, enum workl
     return rc;
 }
 
+void workload_pass(enum workload workload, loaderd_stream *stream) {
+    REQUIRE_OK(workload_try_pass(workload, stream, CHECK_BYTES, &(unsigned){1}));
+}
+
 ROLE(workload_visitor) {
     unsigned seed = (unsigned)strtoul(argument, NULL, 10);
     role_pause();

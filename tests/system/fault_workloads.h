@@ -40,6 +40,7 @@ loaderd_stream *workload_open(enum workload workload, bool named);
  */
 int workload_try_pass(enum workload workload, loaderd_stream *stream, enum workload_checks checks,
                       unsigned *seed);
+void workload_pass(enum workload workload, loaderd_stream *stream);
 
 /* A consumer process that opens, reads and closes random workloads until it is killed. */
 struct process workload_visitor_start(unsigned seed);

@@ -1,6 +1,7 @@
 /* Files change and processes fork or die: only the stream concerned pays. */
 #include <fcntl.h>
 #include <poll.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -64,6 +65,16 @@ static void victim_rewrite(void) {
     int fd = open("victim.npy", O_WRONLY | O_CLOEXEC);
     REQUIRE_EQ(write(fd, "\x93NUMPY", 6), 6);
     REQUIRE_OK(close(fd));
+}
+
+/* By another file of the same size, as a careful writer does it. */
+static void victim_replace(void) {
+    data_write("other", "|u1", "8192", 8192, 200);
+    REQUIRE_OK(rename("other.npy", "victim.npy"));
+}
+
+SCENARIO(lifetime, a_replaced_file_fails_only_its_stream) {
+    change_run(victim_replace);
 }
 
 SCENARIO(lifetime, a_truncated_file_fails_only_its_stream) {
@@ -150,7 +161,7 @@ static pid_t embedded_pid(void) {
 
 SCENARIO(lifetime, racing_ranks_share_an_embedded_daemon_that_leaves_after_the_last) {
     enum {
-        RANKS = 4
+        RANKS = 8
     };
     data_write_small(100);
     REQUIRE_OK(unsetenv("LOADERD_SOCKET"));

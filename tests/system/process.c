@@ -78,14 +78,49 @@ void process_resume(const struct process *process) {
     token_send(process->channel);
 }
 
-static unsigned entries_count(pid_t pid, const char *name) {
+static bool is_any(const char *path) {
+    (void)path;
+    return true;
+}
+
+static bool is_io_uring(const char *path) {
+    char target[64] = "";
+    return readlink(path, target, sizeof target - 1) > 0 && strstr(target, "[io_uring]");
+}
+
+/* Looks at the start of the status in the folder of a process or thread, which may be gone. */
+static bool status_has(const char *folder, const char *part) {
+    char status[256] = "";
+    int fd = open(TEXT("%s/status", folder), O_RDONLY | O_CLOEXEC);
+    ssize_t length = fd < 0 ? 0 : read(fd, status, sizeof status - 1);
+    if (fd >= 0)
+        close(fd);
+    return length > 0 && strstr(status, part);
+}
+
+static bool is_awake(const char *folder) {
+    return !status_has(folder, "(sleeping)");
+}
+
+static unsigned entries_count(pid_t pid, const char *name, bool (*counts)(const char *path)) {
     DIR *folder = opendir(TEXT("/proc/%d/%s", pid, name));
     REQUIRE(folder);
     unsigned count = 0;
     for (const struct dirent *entry; (entry = readdir(folder));)
-        count += entry->d_name[0] != '.';
+        count += entry->d_name[0] != '.' && counts(TEXT("/proc/%d/%s/%s", pid, name, entry->d_name));
     closedir(folder);
     return count;
+}
+
+bool process_sleeps(pid_t pid) {
+    return entries_count(pid, "task", is_awake) == 0;
+}
+
+unsigned descriptor_first_free(pid_t pid) {
+    unsigned fd = 0;
+    while (readlink(TEXT("/proc/%d/fd/%u", pid, fd), (char[1]){0}, 1) > 0)
+        fd++;
+    return fd;
 }
 
 unsigned mappings_count(pid_t pid, const char *part) {
@@ -99,28 +134,29 @@ unsigned mappings_count(pid_t pid, const char *part) {
 }
 
 struct usage usage_read(pid_t pid) {
-    return (struct usage){.descriptors = entries_count(pid, "fd"),
-                          .threads = entries_count(pid, "task"),
+    unsigned threads = entries_count(pid, "task", is_any);
+    unsigned rings = (unsigned)min_u64(entries_count(pid, "fd", is_io_uring), threads);
+    return (struct usage){.descriptors = entries_count(pid, "fd", is_any) - rings,
+                          .threads = threads,
                           .mappings = mappings_count(pid, " /")};
 }
 
-static bool usage_is_level(pid_t pid, struct usage before, struct usage *last) {
+static bool usage_is_level(pid_t pid, struct usage before, unsigned polls) {
     struct usage now = usage_read(pid);
     unsigned spare = gpu_is_real() ? 16 : 0; /* The real driver makes some when it first needs them. */
     if (now.descriptors <= before.descriptors + spare && now.threads <= before.threads + spare &&
         now.mappings <= before.mappings + spare)
         return true;
-    if (memcmp(&now, last, sizeof now) != 0)
+    if (polls % 100 == 0)
         fprintf(stderr, "process %d: descriptors %u to %u, threads %u to %u, mappings %u to %u\n", pid,
                 before.descriptors, now.descriptors, before.threads, now.threads, before.mappings,
                 now.mappings);
-    *last = now;
     return false;
 }
 
 void usage_await_level(pid_t pid, struct usage before) {
-    struct usage last = before;
-    AWAIT(usage_is_level(pid, before, &last));
+    unsigned polls = 0;
+    AWAIT(usage_is_level(pid, before, ++polls));
 }
 
 static uint64_t status_bytes(pid_t pid, const char *key) {
@@ -142,11 +178,6 @@ void memory_require_level(uint64_t before_bytes, uint64_t after_bytes) {
 }
 
 bool process_has_ended(pid_t pid) {
-    int fd = open(TEXT("/proc/%d/status", pid), O_RDONLY | O_CLOEXEC);
-    if (fd < 0)
-        return true;
-    char status[256] = "";
-    ssize_t length = read(fd, status, sizeof status - 1);
-    close(fd);
-    return length <= 0 || strstr(status, "(zombie)");
+    const char *folder = TEXT("/proc/%d", pid);
+    return status_has(folder, "(zombie)") || !status_has(folder, "State:");
 }

@@ -25,7 +25,8 @@ void process_await_pause(const struct process *process);
 void process_resume(const struct process *process);
 
 struct usage {
-    unsigned descriptors, threads;
+    unsigned descriptors; /* But for one io_uring a thread, which a worker makes on first need and keeps. */
+    unsigned threads;
     unsigned mappings; /* Of files and shared memory: allocators' own come and go. */
 };
 
@@ -51,3 +52,8 @@ void memory_require_level(uint64_t before_bytes, uint64_t after_bytes);
 
 /* Also for a process that is not our child. */
 bool process_has_ended(pid_t pid);
+
+/* Whether each of its threads is asleep just now. */
+bool process_sleeps(pid_t pid);
+
+unsigned descriptor_first_free(pid_t pid);

@@ -1,0 +1,86 @@
+"""A training run whose daemon is killed again and again ends as an unbroken one does."""
+
+import os
+import random
+import signal
+import time
+
+import loaderd
+import numpy as np
+import pytest
+import torch
+from harness import Ctl
+from loader_helpers import DEVICES
+
+KILLS = 10
+# Far more than the daemon can have left ready, so that each kill needs a new one.
+STEPS_A_KILL = 40
+PREFETCH = 3
+SAMPLES, FEATURES, BATCH = 1000, 48, 32
+
+
+def train(paths, device, before_step):
+    """The final weights. Plain sums and products repeat bit for bit on a GPU, with no cuBLAS setting."""
+    generator = torch.Generator().manual_seed(1)
+    weights = [
+        (torch.randn(shape, generator=generator) / 8).to(device).requires_grad_()
+        for shape in ((FEATURES, 16), (16,))
+    ]
+    options = {"batch_size": BATCH, "shuffle": True, "seed": 3, "prefetch": PREFETCH}
+    with loaderd.Loader(paths, framework="torch", device=device, **options) as loader:
+        for step, (x, y) in zip(range((KILLS + 1) * STEPS_A_KILL), loader.steps(), strict=False):
+            before_step(step)
+            hidden = (x[:, :, None] * weights[0]).sum(1).tanh()
+            loss = ((hidden * weights[1]).sum(1) - y).square().mean()
+            # By hand, since torch.optim takes many seconds to import.
+            for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+                weight.data -= 0.05 * gradient
+    return [weight.detach().cpu() for weight in weights]
+
+
+class Killer:
+    """Kills the embedded daemon once in each stretch of steps, and times each recovery."""
+
+    def __init__(self, ctl):
+        self.ctl = ctl
+        draw = random.Random(1)
+        self.steps = {kill * STEPS_A_KILL + draw.randrange(STEPS_A_KILL // 2) for kill in range(KILLS)}
+        self.pids, self.recoveries_s = [], []
+        self.killed_at = self.fresh_step = None
+
+    def __call__(self, step):
+        if step == self.fresh_step:
+            self.recoveries_s.append(time.monotonic() - self.killed_at)
+        if step in self.steps:
+            (daemon,) = self.ctl.json("status")["daemons"]
+            assert os.getpid() in [stream["pid"] for stream in daemon["streams"]]
+            self.pids.append(daemon["pid"])
+            self.killed_at = time.monotonic()
+            os.kill(self.pids[-1], signal.SIGKILL)
+            # The old daemon cannot have filled more than every slot.
+            self.fresh_step = step + PREFETCH + 2
+
+
+@pytest.mark.plain
+@pytest.mark.parametrize("device", DEVICES)
+def test_ten_kills_of_the_daemon_change_no_weight(device, tmp_path, monkeypatch, capsys):
+    x = np.random.default_rng(1).standard_normal((SAMPLES, FEATURES), dtype=np.float32)
+    paths = {"x": str(tmp_path / "x.npy"), "y": str(tmp_path / "y.npy")}
+    np.save(paths["x"], x)
+    np.save(paths["y"], np.sin(x[:, 0]) + x[:, 1])
+    ctl = Ctl(tmp_path)
+    monkeypatch.delenv("LOADERD_SOCKET")
+    for name in ("XDG_RUNTIME_DIR", "XDG_CONFIG_HOME", "LOADERD_EMBEDDED_ID"):
+        monkeypatch.setenv(name, ctl.env[name])
+
+    unbroken = train(paths, device, lambda step: None)
+    killer = Killer(ctl)
+    broken = train(paths, device, killer)
+
+    with capsys.disabled():
+        print(
+            f"\n{device}: seconds from a kill to a new daemon's batch:",
+            *(f"{s:.2f}" for s in killer.recoveries_s),
+        )
+    assert len(set(killer.pids)) == len(killer.recoveries_s) == KILLS
+    assert all(map(torch.equal, unbroken, broken))
