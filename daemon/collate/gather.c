@@ -33,7 +33,7 @@ INLINE void lookahead_step(struct lookahead *ahead) {
         ahead->stop = ahead->span->from + ahead->span->bytes;
         ahead->span++;
     }
-    __builtin_prefetch(ahead->next, 0, 2);
+    __builtin_prefetch(ahead->next, 0, 0); /* Each line is read once, so it need not displace others. */
     ahead->next += LINE_BYTES;
 }
 

@@ -2,6 +2,7 @@
 
 #include <semaphore.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "common/util.h"
 #include "daemon/log.h"
@@ -9,6 +10,7 @@
 #include "daemon/topology.h"
 
 #define MAX_THREADS (16 * POOL_MAX_WORKERS)
+#define WORKER_NICENESS 5
 #define STUCK_NS NS_PER_S
 #define WATCH_NS (STUCK_NS / 4)
 /* Each worker that finds work wakes this many more, so that no single thread pays for waking them all. */
@@ -145,8 +147,16 @@ static void worker_sleep(struct worker *worker) {
     pool.waking--;
 }
 
+/* Workers have batches in hand, while a trainer that is kept from launching kernels leaves its GPU idle. On
+ * Linux both settings are the thread's own, and a refusal only costs the courtesy. */
+static void worker_yield_to_trainers(void) {
+    (void)pthread_setschedparam(pthread_self(), SCHED_BATCH, &(struct sched_param){0});
+    (void)!nice(WORKER_NICENESS);
+}
+
 static void *worker_main(void *argument) {
     struct worker *worker = argument;
+    worker_yield_to_trainers();
     pthread_mutex_lock(&pool.lock);
     while (!pool.stopping) {
         struct pool_lane *lane = lane_choose();

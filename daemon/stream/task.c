@@ -8,7 +8,7 @@
 /* This many threads that copy long rows fill a PCIe 5 link. More only take memory bandwidth from the GPU's
  * reads, and cores from the trainer. Short rows wait for memory's latency instead, and gain from every
  * worker. */
-#define WORKERS_A_LINK 11U
+#define WORKERS_A_LINK 12U
 #define LONG_ROW_BYTES (2 * KIB)
 
 /* A task's rows, in private memory: the consumer can write to what it shares. */

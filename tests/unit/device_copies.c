@@ -177,7 +177,7 @@ Test(device_copies, sticky_error_is_fatal_to_every_transfer) {
     setenv("LOADERD_SIM_VERSION", "12040", 1);
     simulator()->pause(true);
     rig_create(true);
-    simulator()->fail("cuMemcpyHtoDAsync", 5, CUDA_ERROR_ILLEGAL_ADDRESS);
+    simulator()->fail("cuMemcpyHtoDAsync", 3, CUDA_ERROR_ILLEGAL_ADDRESS);
     for (size_t i = 0; i < ARRAY_COUNT(jobs); i++)
         job_submit_one(&jobs[i], ring, (struct copy){source.base, 0, KIB});
     for (size_t i = 0; i < ARRAY_COUNT(jobs); i++)

@@ -123,18 +123,20 @@ Test(device_gpus, each_failed_call_is_reported_and_leaks_nothing) {
     const struct sim_hooks *sim = simulator();
     size_t descriptors = descriptors_open();
     bool fired = true;
-    uint64_t nth = 1;
+    uint64_t nth = 1, survived = 0;
     for (; fired; nth++) {
         sim->fail("*", nth, CUDA_ERROR_OUT_OF_MEMORY);
         int rc = stream_live(1, &source);
         devices_shutdown();
         struct sim_usage usage = sim_usage();
         fired = usage.faults_fired == nth;
-        cr_assert_eq(rc, fired ? -ENOMEM : 0, "call %d", (int)nth);
+        survived += fired && rc == 0;
+        cr_assert(rc == 0 || (fired && rc == -ENOMEM), "call %d", (int)nth);
         cr_assert_eq(usage.objects + usage.contexts[1] + usage.device_bytes[1], 0, "call %d", (int)nth);
         cr_assert_eq(descriptors_open(), descriptors, "call %d", (int)nth);
     }
     cr_expect_gt(nth, 20);
+    cr_expect_eq(survived, 2, "only the copy's event, recorded and awaited, has a fallback");
     host_memory_destroy(&source);
 }
 
