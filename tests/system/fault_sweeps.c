@@ -58,8 +58,8 @@ static void sweep_use(struct sweep *sweep, enum workload_checks checks) {
 
 /* A lack of memory or descriptors must not pass for a mistake of the user's. */
 static bool error_gives_cause(const char *error) {
-    static const char *const causes[] = {
-        "memory", "open files", "Input/output error", "CUDA_ERROR_", "unavailable", "No space", "hung up"};
+    static const char *const causes[] = {"memory",      "open files",  "descriptors", "Input/output error",
+                                         "CUDA_ERROR_", "unavailable", "No space",    "hung up"};
     for (size_t i = 0; i < ARRAY_COUNT(causes); i++)
         if (strstr(error, causes[i]))
             return true;
