@@ -14,7 +14,17 @@ void meter_start(struct meter *meter, uint64_t at_ns) {
 void meter_advance(struct meter *meter, uint64_t at_ns, enum stage stage) {
     meter->now.stage_ns[meter->stage] += at_ns - meter->now.at_ns;
     meter->now.at_ns = at_ns;
+    if (meter->stage != STAGE_SLOT)
+        meter->busy_ns = at_ns;
     meter->stage = stage;
+}
+
+/* A wait in progress counts only up to the last batch made: a consumer that still waits then is suspended, or
+ * waits for its own GPU. The total is published as a counter, so it never falls, although a wait that is just
+ * ending is in neither number. */
+void meter_note_waits(struct meter *meter, uint64_t finished_ns, uint64_t since_ns) {
+    uint64_t ongoing_ns = since_ns && since_ns < meter->busy_ns ? meter->busy_ns - since_ns : 0;
+    meter->now.wait_ns = max_u64(meter->now.wait_ns, finished_ns + ongoing_ns);
 }
 
 bool meter_mark_due(const struct meter *meter) {
@@ -36,7 +46,7 @@ struct totals meter_window(const struct meter *meter) {
         window.stage_ns[stage] -= then->stage_ns[stage];
     window.task_ns -= then->task_ns;
     window.storage_ns -= then->storage_ns;
-    window.wait_ns = min_u64(window.wait_ns - min_u64(then->wait_ns, window.wait_ns), window.at_ns);
+    window.wait_ns = min_u64(window.wait_ns - then->wait_ns, window.at_ns);
     return window;
 }
 

@@ -25,6 +25,7 @@ struct meter {
     struct totals now;
     struct totals marks[2]; /* The older first. */
     enum stage stage;
+    uint64_t busy_ns; /* When a batch was last being made. */
 };
 
 void meter_start(struct meter *meter, uint64_t at_ns);
@@ -32,7 +33,11 @@ void meter_start(struct meter *meter, uint64_t at_ns);
 /* Books the time since the last call to the stage that held then. */
 void meter_advance(struct meter *meter, uint64_t at_ns, enum stage stage);
 
-/* Whether a second has passed since the last mark. If so, update `now.wait_ns` and call meter_mark. */
+/* Takes the consumer's account: its finished waits, and the start of one in progress or 0. They may be
+ * anything. */
+void meter_note_waits(struct meter *meter, uint64_t finished_ns, uint64_t since_ns);
+
+/* Whether a second has passed since the last mark. If so, call meter_note_waits and meter_mark. */
 bool meter_mark_due(const struct meter *meter);
 void meter_mark(struct meter *meter);
 

@@ -40,19 +40,18 @@ static void step_pass(const struct step *step, uint64_t *epoch, uint64_t *positi
     *position = step->last ? 0 : step->position + step->samples;
 }
 
-/* The consumer writes these numbers, so they may be anything. */
-static uint64_t consumer_wait_ns(const struct pipeline *pipeline, uint64_t now) {
+static void consumer_waits_read(struct pipeline *pipeline) {
     struct proto_shared *shared = (struct proto_shared *)pipeline->supply->rings.shared.base;
     uint64_t wait_ns = atomic_load_explicit(&shared->wait_ns, memory_order_relaxed);
     uint64_t since_ns = atomic_load_explicit(&shared->waiting_since_ns, memory_order_relaxed);
-    return wait_ns + (since_ns && since_ns < now ? now - since_ns : 0);
+    meter_note_waits(&pipeline->meter, wait_ns, since_ns);
 }
 
 static void meter_update(struct pipeline *pipeline) {
     struct meter *meter = &pipeline->meter;
     meter_advance(meter, now_ns(), slots_stage(&pipeline->slots));
     if (meter_mark_due(meter)) {
-        meter->now.wait_ns = consumer_wait_ns(pipeline, meter->now.at_ns);
+        consumer_waits_read(pipeline);
         meter_mark(meter);
     }
 }
@@ -286,6 +285,7 @@ int pipeline_seek(struct pipeline *pipeline, const struct proto_seek *seek) {
         return -EPROTO;
     pthread_mutex_lock(&pipeline->lock);
     slots_abandon(&pipeline->slots);
+    pthread_cond_signal(&pipeline->work_ended); /* pipeline_await_routes may be waiting for a dropped task. */
     pipeline->first_failed = NULL;
     pipeline->generation = seek->generation;
     pipeline->next_epoch = pipeline->handed_epoch = seek->epoch;
@@ -345,7 +345,7 @@ void pipeline_status(struct pipeline *pipeline, struct pipeline_status *out) {
     struct meter *meter = &pipeline->meter;
     pthread_mutex_lock(&pipeline->lock);
     meter_update(pipeline);
-    meter->now.wait_ns = consumer_wait_ns(pipeline, meter->now.at_ns);
+    consumer_waits_read(pipeline);
     *out = (struct pipeline_status){.epoch = pipeline->handed_epoch,
                                     .position = pipeline->handed_position,
                                     .totals = meter->now,

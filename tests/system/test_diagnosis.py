@@ -50,6 +50,7 @@ def test_conversion_on_one_worker_is_collating_until_the_consumer_is_slower(lone
         consumer.send_signal(signal.SIGSTOP)
         stream = wait_for(lambda: [s for s in lone.streams() if s["limit"] == "consumer"], "the verdict")[0]
         assert stream["ready_slots"] > 0
+        wait_for(lambda: lone.streams()[0]["wait_share"] == 0, "a stopped consumer not to count as waiting")
 
 
 def test_pictures_on_one_worker_are_decoding(lone):

@@ -53,6 +53,21 @@ Test(meter, a_scribbled_wait_stays_a_share) {
     second_pass(&meter, (struct second){.fill = 1000, .wait = 1000000});
     cr_expect_eq(meter_window(&meter).wait_ns, NS_PER_S);
     second_pass(&meter, (struct second){.fill = 1000});
-    meter.now.wait_ns = 0;
+    meter_note_waits(&meter, 0, UINT64_MAX);
     cr_expect_eq(meter_window(&meter).wait_ns, 0);
+}
+
+Test(meter, a_wait_in_progress_counts_only_while_batches_are_being_made) {
+    struct meter meter;
+    meter_start(&meter, 100);
+    meter_advance(&meter, 100, STAGE_FILL);
+    meter_advance(&meter, 500, STAGE_FILL);
+    meter_note_waits(&meter, 7, 200);
+    cr_expect_eq(meter.now.wait_ns, 307);
+    meter_advance(&meter, 600, STAGE_SLOT);
+    meter_advance(&meter, 9000, STAGE_SLOT);
+    meter_note_waits(&meter, 7, 200);
+    cr_expect_eq(meter.now.wait_ns, 407);
+    meter_note_waits(&meter, 7, 0); /* The wait has ended, and is not yet added. */
+    cr_expect_eq(meter.now.wait_ns, 407);
 }
