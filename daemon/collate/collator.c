@@ -10,7 +10,6 @@
 #include "daemon/keys.h"
 
 #define TASK_BYTES (4 * MIB)
-#define KEPT_BLOB_BYTES (16 * MIB) /* One huge sample must not cost every worker its size for good. */
 
 /* Dense takes any column, so it comes after every other kind that has no suffix, and before those that have.
  */
@@ -285,7 +284,7 @@ int collator_fill(struct collator *collator, struct collate_scratch *scratch, co
         if (field_rc < 0)
             rc = field_rc;
     }
-    if (scratch->blob.room_bytes > KEPT_BLOB_BYTES)
+    if (scratch->blob.room_bytes > READER_KEPT_BYTES)
         blob_clear(&scratch->blob);
     if (rc == -EBADMSG)
         *bad_row = good.rows;

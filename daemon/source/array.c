@@ -9,7 +9,8 @@
 
 int array_set_shape(struct array *array, const uint64_t *dims, uint64_t ndim, const char *path,
                     struct error *err) {
-    if (ndim == 0)
+    array->scalar = ndim == 0;
+    if (array->scalar)
         return error_set(
             err, -EINVAL,
             "%s: is a 0-d array, a single value; save it with a first dimension that counts samples", path);

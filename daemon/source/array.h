@@ -20,6 +20,7 @@ struct array {
     uint64_t samples;
     uint64_t offset; /* Of the first element in the file. */
     bool swapped;    /* Not in this processor's byte order. */
+    bool scalar;     /* Set by a parser that refuses it for having no dimension. */
     bool fortran;    /* The first index runs fastest, so a sample is spread over the whole array. */
 };
 

@@ -34,6 +34,8 @@ int bundle_wants(struct bundle *bundle, const char *name) {
 
 int bundle_check(struct bundle *bundle, int rc, const struct array *array) {
     const struct part *part = bundle->part;
+    if (array->scalar && !bundle->key)
+        return 0;
     if (rc == -EINVAL && !bundle->key)
         return error_set(bundle->err, rc, "%s, or " PICK, bundle->err->text);
     if (rc == 0 && part->field_count && array->samples != part->samples)
@@ -41,7 +43,7 @@ int bundle_check(struct bundle *bundle, int rc, const struct array *array) {
                          "%s: has %" PRIu64 " samples, but \"%s\" has %" PRIu64
                          "; fields must be of equal length, so " PICK,
                          bundle->label.text, array->samples, part->fields[0].name, part->samples);
-    return rc;
+    return rc < 0 ? rc : 1;
 }
 
 int bundle_finish(struct bundle *bundle) {
@@ -54,6 +56,11 @@ int bundle_finish(struct bundle *bundle) {
             "%s: holds no arrays; save them with numpy.savez or safetensors, or unpack it if it is an "
             "archive of files",
             part->path);
+    if (!bundle->key)
+        return error_set(
+            bundle->err, -EINVAL,
+            "%s: holds only single values (%s); save arrays whose first dimension counts samples", part->path,
+            bundle->names);
     return error_set(bundle->err, -EINVAL, "%s.key: %s has no array \"%s\"; use one of %s",
                      bundle->opening->where, part->path, bundle->key, bundle->names);
 }

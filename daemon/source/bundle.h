@@ -18,7 +18,8 @@ int bundle_start(struct bundle *bundle);
 /* To be told of every array in turn. Gives 1 if it is wanted, 0 if not, or an error. */
 int bundle_wants(struct bundle *bundle, const char *name);
 
-/* Passes on the result of reading an array's header, and checks the array against the others. */
+/* Takes the result of reading an array's header, and checks the array against the others. Gives 1 if it
+ * becomes a field, 0 if it is a single value saved beside the samples, or an error. */
 int bundle_check(struct bundle *bundle, int rc, const struct array *array);
 
 int bundle_finish(struct bundle *bundle);

@@ -58,7 +58,10 @@ static int dataset_add_column(struct dataset *dataset, const char *name, const s
     if (!name[0] || strlen(name) >= PROTO_NAME_BYTES)
         return error_set(err, -EINVAL, "%s: a field's name must have 1 to %u bytes; rename it", where,
                          PROTO_NAME_BYTES - 1);
+    errno = 0;
     json_t *text = json_string(name);
+    if (!text && errno == ENOMEM)
+        return error_no_memory(err);
     json_decref(text);
     if (!text)
         return error_set(err, -EINVAL, "%s: the field's name \"%s\" is not UTF-8; rename it", where, name);
@@ -124,11 +127,23 @@ int dataset_add_sources(struct dataset *dataset, const json_t *data, const char 
                         const struct open_context *context, struct error *err) {
     bool named =
         json_object_size(data) > 0 && !json_object_get(data, "path") && !json_object_get(data, "mix");
+    dataset->named = named;
     dataset->sources = calloc(named ? json_object_size(data) : 1, sizeof(*dataset->sources));
     if (!dataset->sources)
         return error_no_memory(err);
     return named ? dataset_add_named(dataset, data, key, context, err)
                  : dataset_add_source(dataset, NULL, data, key, context, err);
+}
+
+int dataset_adopt_fields(struct dataset *dataset, const struct dataset *from, const char *where,
+                         struct error *err) {
+    if (dataset->named || from->named)
+        return 0;
+    int rc = source_adopt_fields(dataset->sources, from->sources, err);
+    const struct part *part = dataset->sources->parts;
+    for (uint32_t i = (uint32_t)dataset->column_count; i < part->field_count && rc == 0; i++)
+        rc = dataset_add_column(dataset, part->fields[i].name, dataset->sources, i, where, err);
+    return rc;
 }
 
 int dataset_open(const json_t *data, const char *key, const struct open_context *context,

@@ -11,9 +11,9 @@
 #include "common/text.h"
 #include "common/util.h"
 #include "daemon/source/guard.h"
+#include "daemon/source/paths.h"
 
-/* O_NONBLOCK means nothing to a regular file, but a pipe may have taken its place since the stat. */
-#define OPEN_FLAGS (O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK)
+#define OPEN_FLAGS (O_RDONLY | O_CLOEXEC | O_NOCTTY)
 #define STAMP_TICK_NS (20 * NS_PER_MS) /* Changes closer than this may get the same time stamp. */
 #define BUFFER_STEP_BYTES (256 * KIB)
 
@@ -29,8 +29,15 @@ static struct content_key key_from_stat(const struct stat *status) {
                                 .ctime_ns = time_ns(status->st_ctim)};
 }
 
+/* A pipe may have taken the file's place, so the first try does not wait. A regular file refuses that only
+ * while someone, such as a file server, holds a lease on it, and the kernel limits that wait. */
+static int path_open(const char *path) {
+    int fd = open(path, OPEN_FLAGS | O_NONBLOCK);
+    return fd < 0 && errno == EWOULDBLOCK ? open(path, OPEN_FLAGS) : fd;
+}
+
 static int open_failed(const char *path, int code, struct error *err) {
-    const char *remedy = "check the path";
+    const char *remedy = paths_remedy(path, "check the path");
     if (code == -EACCES || code == -EPERM)
         remedy = "give the daemon's user permission to read it";
     else if (code == -EMFILE || code == -ENFILE)
@@ -96,7 +103,7 @@ int file_open(const char *path, const struct open_context *context, struct file 
     int rc = require_regular(path, &status, err);
     if (rc < 0)
         return rc;
-    int fd = open(path, OPEN_FLAGS);
+    int fd = path_open(path);
     if (fd < 0)
         return open_failed(path, -errno, err);
     rc = file_from_descriptor(path, fd, false, out, err);
@@ -200,7 +207,7 @@ int file_read_failed(const struct file *file, int code, struct error *err) {
 }
 
 int file_reopen(const struct file *file, struct error *err) {
-    int fd = open(file->path, OPEN_FLAGS);
+    int fd = path_open(file->path);
     if (fd < 0)
         return file_lookup_failed(file, -errno, err);
     struct stat status;
@@ -260,7 +267,7 @@ static int descriptor_load(const char *path, int fd, uint64_t max_bytes, struct 
 }
 
 int file_load(const char *path, uint64_t max_bytes, struct file_buffer *buffer, struct error *err) {
-    int fd = open(path, OPEN_FLAGS);
+    int fd = path_open(path);
     if (fd < 0)
         return open_failed(path, -errno, err);
     int rc = descriptor_load(path, fd, max_bytes, buffer, err);

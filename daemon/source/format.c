@@ -44,6 +44,11 @@ static int format_unknown(const struct opening *opening, struct error *err) {
         return error_set(err, -EINVAL,
                          "%s: is compressed with xz, bzip2 or zstd, which allows no random access; unpack it",
                          opening->path);
+    if (cursor_skip(&head, "\x89PNG") || cursor_skip(&head, "\xff\xd8\xff"))
+        return error_set(err, -EINVAL,
+                         "%s: is a single picture; name the folder above the class folders, or a tar of "
+                         "pictures",
+                         opening->path);
     char index[PATH_MAX];
     const char *dot = strrchr(opening->path, '.');
     if (dot && strcmp(dot, ".bin") == 0 && megatron_index_exists(opening->path, strlen(dot), index))

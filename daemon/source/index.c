@@ -15,6 +15,7 @@
 #include "common/folders.h"
 #include "common/text.h"
 #include "daemon/budget.h"
+#include "daemon/source/prune.h"
 
 /* Precedes the index in its cache file. The device is left out, as it differs between the nodes that share a
  * home folder. */
@@ -74,9 +75,11 @@ static bool cache_load(const char *path, const struct file *file, const struct i
     if (fd < 0)
         return false;
     bool loaded = cache_read(fd, file, cache->version, index) && cache->is_sound(index, file);
-    close(fd);
-    if (!loaded)
+    if (loaded)
+        prune_spare(fd);
+    else
         index_free(index);
+    close(fd);
     return loaded;
 }
 
@@ -107,6 +110,7 @@ static void cache_store(char *path, const struct file *file, uint32_t version, c
     bool written = writev(fd, pieces, 2) == (ssize_t)(sizeof(stamp) + index->bytes);
     if (close(fd) < 0 || !written || rename(temporary, path) < 0)
         (void)unlink(temporary);
+    prune_beside(path);
 }
 
 static int index_obtain(const struct file *file, const struct index_cache *cache, index_build_fn *build,

@@ -45,7 +45,13 @@ static int is_folder(const struct search *search, DIR *folder, const struct dire
         return entry->d_type == DT_DIR;
     if (fstatat(dirfd(folder), entry->d_name, &status, 0) == 0)
         return S_ISDIR(status.st_mode);
-    return errno == ENOENT && !search->classes ? 0 : search_failed(search, search->err);
+    if (errno != ENOENT)
+        return search_failed(search, search->err);
+    return search->classes ? error_set(search->err, -ENOENT,
+                                       "%s: is a link that leads nowhere, and may be a lost class; mend or "
+                                       "remove it",
+                                       search->path)
+                           : 0;
 }
 
 static int search_add(struct search *search, size_t folder_end) {

@@ -54,10 +54,9 @@ static int mix_add_part(struct dataset *mix, const json_t *entry, const char *ke
     struct mix_part *part = &mix->mix[mix->mix_count];
     *part = (struct mix_part){.number = (int64_t)mix->mix_count++, .first = mix->samples};
     struct dataset *dataset = &part->dataset;
-    const struct dataset *first = &mix->mix[0].dataset;
     if (keys_check(entry, where, known, err) ||
         dataset_add_sources(dataset, json_object_get(entry, "data"), data_where, context, err) ||
-        fields_within(dataset, first, where, err) || fields_within(first, dataset, where, err))
+        dataset_adopt_fields(&mix->mix[0].dataset, dataset, where, err))
         return err->code;
     if (!mix->classed)
         mix->classed = dataset->classed;
@@ -72,6 +71,17 @@ static int mix_add_part(struct dataset *mix, const json_t *entry, const char *ke
                                     .samples = dataset->samples,
                                     .state = part};
     return part_add_field(&part->numbering, NULL, STORAGE_COMPUTED, DTYPE_INT64, err);
+}
+
+/* By now the first part has the members of all tars, so that `select` can leave out those that some lack. */
+static int mix_match_part(struct dataset *mix, size_t number, const char *key, struct error *err) {
+    char where[WHERE_BYTES];
+    (void)snprintf(where, sizeof(where), "%s.mix[%zu]", key, number);
+    struct dataset *dataset = &mix->mix[number].dataset;
+    const struct dataset *first = &mix->mix[0].dataset;
+    if (dataset_adopt_fields(dataset, first, where, err) || fields_within(dataset, first, where, err))
+        return err->code;
+    return fields_within(first, dataset, where, err);
 }
 
 static int mix_join(struct dataset *mix, const char *name, struct error *err) {
@@ -109,6 +119,9 @@ int mix_open(struct dataset *dataset, const json_t *data, const char *key, const
         return error_no_memory(err);
     for (size_t i = 0; i < count; i++)
         if (mix_add_part(dataset, json_array_get(entries, i), key, context, err))
+            return err->code;
+    for (size_t i = 0; i < count; i++)
+        if (mix_match_part(dataset, i, key, err))
             return err->code;
     const struct dataset *first = &dataset->mix[0].dataset;
     for (size_t i = 0; i < first->column_count; i++)

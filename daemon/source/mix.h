@@ -9,6 +9,7 @@ struct dataset {
     uint64_t samples;
     struct source *sources;
     size_t source_count;
+    bool named; /* The spec names its fields, one for each source. */
     struct mix_part *mix;
     size_t mix_count;
     struct column *columns;
@@ -28,6 +29,10 @@ int dataset_add_sources(struct dataset *dataset, const json_t *data, const char 
                         const struct open_context *context, struct error *err);
 int mix_open(struct dataset *dataset, const json_t *data, const char *key, const struct open_context *context,
              struct error *err);
+
+/* As source_adopt_fields, with a column for each new field. Does nothing where the spec names the fields. */
+int dataset_adopt_fields(struct dataset *dataset, const struct dataset *from, const char *where,
+                         struct error *err);
 
 /* A column with room for that many calls of column_append, or NULL for lack of memory. */
 struct column *dataset_new_column(struct dataset *dataset, const char *name, size_t segment_count);

@@ -152,6 +152,7 @@ int npy_parse(struct cursor bytes, const char *path, struct array *out, struct e
     if (!parsed)
         return error_set(err, -EINVAL, "%s: its .npy header is damaged; save it again with numpy.save", path);
     out->fortran = header.fortran;
+    out->scalar = header.ndim == 0; /* Even if its dtype is refused first. */
     rc = npy_dtype(header.descr, path, out, err);
     return rc < 0 ? rc : array_set_shape(out, header.dims, header.ndim, path, err);
 }

@@ -83,9 +83,11 @@ static int member_add(struct bundle *bundle, const struct zip_entry *entry) {
     struct packed packed = {0};
     struct array array = {0};
     struct file *unpacked = NULL;
-    if (member_find(bundle, entry, &packed) ||
-        bundle_check(bundle, member_parse(bundle, entry, &packed, &array), &array))
+    if (member_find(bundle, entry, &packed))
         return bundle->err->code;
+    rc = bundle_check(bundle, member_parse(bundle, entry, &packed, &array), &array);
+    if (rc <= 0)
+        return rc;
     if (entry->method == ZIP_STORED)
         array.offset += packed.offset;
     else if (unpack_file(&packed, entry->bytes, bundle->opening->context, &unpacked, bundle->err))

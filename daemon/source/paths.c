@@ -48,6 +48,17 @@ void paths_clear(struct paths *paths) {
     *paths = (struct paths){0};
 }
 
+const char *paths_remedy(const char *path, const char *otherwise) {
+    const char *brace = strchr(path, '{');
+    if (strstr(path, "://") || strstr(path, "/pipe:"))
+        return "URLs and pipes are not read, so download or mount the files and give their paths";
+    if (strstr(path, "/~/") || strstr(path, "/$"))
+        return "~ and variables are not expanded, so give the path in full";
+    if (brace && strchr(brace, ','))
+        return "braces hold only ranges like {0..9}, so give a list of paths";
+    return otherwise;
+}
+
 static int too_many(const char *path, struct error *err) {
     return error_set(err, -E2BIG, "%s: names more than the limit of %u files; join them into larger ones",
                      path, PATHS_MAX);
@@ -98,7 +109,8 @@ static int expand_glob(struct paths *paths, const char *path, size_t literal, st
     glob_t found = {0};
     int rc = 0, status = glob(pattern, GLOB_NOSORT, glob_failed, &found);
     if (status == GLOB_NOMATCH)
-        rc = error_set(err, -ENOENT, "%s: matches no file; check the pattern and its folder", path);
+        rc = error_set(err, -ENOENT, "%s: matches no file; %s", path,
+                       paths_remedy(path, "check the pattern and its folder"));
     else if (status == GLOB_NOSPACE)
         rc = error_no_memory(err);
     else if (status != 0)

@@ -17,5 +17,8 @@ struct paths {
 int paths_expand(struct paths *paths, const char *directory, const char *pattern, struct error *err);
 void paths_clear(struct paths *paths);
 
+/* What to do about a path that leads nowhere: `otherwise`, unless it is written as other tools expect. */
+const char *paths_remedy(const char *path, const char *otherwise);
+
 /* Like strcmp, but runs of digits compare as numbers. */
 int paths_compare_natural(const char *a, const char *b);

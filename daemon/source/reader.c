@@ -350,6 +350,10 @@ uint64_t reader_storage_ns(const struct reader *reader) {
 
 int reader_finish(struct reader *reader, int rc, struct error *err) {
     engine_rest(reader->engine);
+    if (reader->loaded.room_bytes > READER_KEPT_BYTES) {
+        free(reader->loaded.data);
+        reader->loaded = (struct file_buffer){0};
+    }
     reader_learn(reader);
     int verdict = reader_verify(reader, err);
     pthread_mutex_lock(&reader->reading_lock);

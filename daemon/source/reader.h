@@ -26,6 +26,8 @@ struct span {
 /* Copies spans under the SIGBUS guard, storing each one's file in `reading` before it touches it. */
 typedef void gather_fn(const struct span *spans, size_t count, const struct file *_Atomic *reading);
 
+#define READER_KEPT_BYTES (16U << 20) /* One huge sample must not cost every worker its size for good. */
+
 /* One thread's state for reading. */
 struct reader;
 struct reader *reader_create(void);
@@ -38,7 +40,7 @@ int reader_fill(struct reader *reader, const struct extent *extents, size_t coun
 /* For a task that will read these extents in many small fills: starts the cold ones now. Ignores `to`. */
 void reader_expect(struct reader *reader, const struct extent *extents, size_t count);
 
-/* file_load into the reader's own buffer, which holds the bytes until the next call. */
+/* file_load into the reader's own buffer, which holds the bytes until the next load or reader_finish. */
 int reader_load(struct reader *reader, const char *path, uint64_t max_bytes, const uint8_t **data,
                 uint64_t *bytes, struct error *err);
 

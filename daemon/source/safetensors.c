@@ -96,7 +96,8 @@ static int tensors_add(struct bundle *bundle, json_t *header, uint64_t data_offs
         rc = safetensors_parse(tensor, part->file->content->bytes - data_offset, bundle->label.text, &array,
                                bundle->err);
         array.offset += data_offset;
-        if (bundle_check(bundle, rc, &array) || part_add_array(part, name, &array, NULL, bundle->err))
+        rc = bundle_check(bundle, rc, &array);
+        if (rc < 0 || (rc > 0 && part_add_array(part, name, &array, NULL, bundle->err)))
             return bundle->err->code;
     }
     return bundle_finish(bundle);

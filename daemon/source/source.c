@@ -146,6 +146,7 @@ int classes_agree(const struct part *part, const struct part *other, struct erro
 
 static int source_join(struct source *source, struct error *err) {
     struct part *first = &source->parts[0], *end = first + source->part_count;
+    source->samples = 0;
     for (struct part *part = first + 1; part < end; part++)
         if (part_adopt_fields(first, part, err))
             return err->code;
@@ -160,10 +161,17 @@ static int source_join(struct source *source, struct error *err) {
     if (!first->field_count)
         return error_set(
             err, -EINVAL,
-            "%s: holds no samples; a tar's members need names like KEY.EXTENSION, and no part of their "
-            "paths may start with a dot",
+            "%s: holds no samples; a tar's members must be files, not links, with names like KEY.EXTENSION, "
+            "and no part of their paths may start with a dot",
             first->path);
     return 0;
+}
+
+int source_adopt_fields(struct source *source, const struct source *from, struct error *err) {
+    uint32_t had = source->parts[0].field_count;
+    if (part_adopt_fields(&source->parts[0], &from->parts[0], err))
+        return err->code;
+    return source->parts[0].field_count == had ? 0 : source_join(source, err);
 }
 
 static int walk_open_all(struct walk *walk) {

@@ -16,6 +16,9 @@ int source_open(struct source *source, const json_t *spec, const char *where,
                 const struct open_context *context, struct error *err);
 void source_close(struct source *source);
 
+/* If both are of a format whose samples may lack fields, appends those that only `from` has. */
+int source_adopt_fields(struct source *source, const struct source *from, struct error *err);
+
 /* The number that one of the source's parts has for a field of its first part. */
 uint32_t source_field(const struct source *source, const struct part *part, uint32_t field);
 

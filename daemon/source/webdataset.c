@@ -10,7 +10,7 @@ static bool webdataset_probe(const struct part *part, const struct opening *open
     /* Writers of shards sometimes leave the last one empty, which is nothing but zeros. */
     return tar_recognise(opening->head) ||
            (tar_block_is_zero(opening->head) && part->file->content->bytes <= EMPTY_TAR_MAX_BYTES &&
-            !opening->options);
+            !raw_format.probe(part, opening));
 }
 
 static int webdataset_open(struct part *part, const struct opening *opening, struct error *err) {
@@ -72,8 +72,8 @@ static int webdataset_refuse(const struct part *part, uint32_t field, uint64_t s
                          name.text);
     return error_set(
         err, -EBADMSG,
-        "%s: has no member .%s; add it, leave the field out with \"select\", or set \"on_error\" to "
-        "\"replace\"",
+        "%s: has no member .%s; add it (as a file, not a link), leave the field out with \"select\", or set "
+        "\"on_error\" to \"replace\"",
         name.text, part->fields[field].name);
 }
 

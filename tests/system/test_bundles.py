@@ -29,7 +29,10 @@ def test_public_npz_files(ctl, corpus):
                     assert_mentions(ctl.dump_fails(keyed(path, key)), path.name, f'"{key}"')
                 else:
                     assert_same(ctl.dump(keyed(path, key))["x"], arrays[key])
-        assert_mentions(ctl.dump_fails(path), path.name, '"key"')  # None has only numbers of one length.
+        if "savez" in path.name:  # Beside "x" it has a single string.
+            assert set(ctl.dump(path)) == {"_index", "x"}
+        else:
+            assert_mentions(ctl.dump_fails(path), path.name, '"key"')
 
 
 @pytest.mark.plain
@@ -100,7 +103,7 @@ def test_safetensors_need_no_alignment(ctl):
     path = write_safetensors(ctl.folder / "a", header, b"\0" + ARRAYS["y"].tobytes())
     assert_same(ctl.dump(keyed(path, "y"))["x"], ARRAYS["y"])
     assert_same(ctl.dump(keyed(path, "y", dtype="float64"))["x"], ARRAYS["y"].astype(float))
-    assert_mentions(ctl.dump_fails(path), 'array "pad"', "0-d", '"key"')
+    assert set(ctl.dump(path)) == {"_index", "y"}
     patch(path, 8 + 20, b"\xff")
     assert_mentions(ctl.dump_fails(path), str(path), "header")
     patch(path, 0, struct.pack("<Q", 2**40))

@@ -54,6 +54,16 @@ def test_an_idle_daemon_never_wakes(tmp_path, start_daemon):
     wait_for(lambda: stays_quiet(daemon.pid), "quiet with no consumer")
 
 
+@pytest.mark.usefixtures("unsanitized")
+def test_one_huge_file_of_a_class_folder_is_not_kept(tmp_path, start_daemon):
+    daemon = start_daemon()
+    (tmp_path / "d/a").mkdir(parents=True)
+    with (tmp_path / "d/a/1.jpg").open("wb") as file:
+        file.truncate(64 * MIB)
+    Ctl(tmp_path, daemon).dump({"data": "d", "fields": {"image": {"length": 1}}, "batch_size": 1})
+    wait_for(lambda: status_bytes(daemon.pid, "RssAnon") < 48 * MIB, "the buffer to be freed")
+
+
 def test_a_batch_of_128_mib_uses_no_shm_mount(ctl, daemon, tmp_path):
     save_sparse(tmp_path / "x.npy", (128, MIB))
     with ctl.consumer({"data": "x.npy", "batch_size": 128, "prefetch": 1}) as consumer:

@@ -226,6 +226,29 @@ def test_the_cache_is_used_checked_and_rebuilt(start_daemon, tmp_path):
     assert load()[0] == 9000
 
 
+def test_entries_unused_for_a_month_are_pruned(start_daemon, tmp_path):
+    cache = tmp_path / "loaderd"
+
+    def load(name):
+        Ctl(tmp_path, start_daemon(env={"XDG_CACHE_HOME": str(tmp_path)})).dump(labels(name))
+
+    def age(path, days):
+        path.touch()
+        os.utime(path, (path.stat().st_mtime - days * 86400,) * 2)
+        return path
+
+    for name in ("a.tar", "b.tar"):
+        write_tar(tmp_path / name, labelled(0, 2))
+    load("a.tar")
+    [used] = cache.iterdir()
+    kept = {age(used, 31), age(cache / f"{1:016x}.index", 29), age(cache / "notes.index", 31)}
+    old = {age(cache / f"{2:016x}.index", 31), age(cache / f"{3:016x}.index.Ab12Cd", 31)}
+    load("a.tar")
+    assert set(cache.iterdir()) == kept | old
+    load("b.tar")
+    assert set(cache.iterdir()) & (kept | old) == kept
+
+
 def test_a_cache_that_cannot_be_written_is_no_error(start_daemon, tmp_path):
     path = write_tar(tmp_path / "a.tar", labelled(0, 3))
     ctl = Ctl(tmp_path, start_daemon(env={"XDG_CACHE_HOME": str(path)}))
@@ -233,11 +256,12 @@ def test_a_cache_that_cannot_be_written_is_no_error(start_daemon, tmp_path):
 
 
 @pytest.mark.plain  # For its time alone.
-def test_5000_tars_under_256_descriptors(start_daemon, tmp_path):
+def test_ten_thousand_tars_under_few_descriptors(start_daemon, tmp_path):
     header = tarfile.TarInfo("0.bin")
     header.size = 4
-    for i in range(5000):
+    for i in range(10_000):
         (tmp_path / f"{i}.tar").write_bytes(header.tobuf() + i.to_bytes(512, "little") + bytes(1024))
-    ctl = Ctl(tmp_path, start_daemon(ulimit="-n 256"))
-    dump = ctl.dump(as_bytes("*.tar", "bin", length=4, shuffle=True, batch_size=500))
-    assert np.array_equal(dump["bin"].view("<u4")[:, 0], epoch_order(5000, shuffle=True))
+    for limit in (1024, 256):  # The second finds the indexes cached.
+        ctl = Ctl(tmp_path, start_daemon(ulimit=f"-n {limit}", env={"XDG_CACHE_HOME": str(tmp_path)}))
+        dump = ctl.dump(as_bytes("*.tar", "bin", length=4, shuffle=True, batch_size=500))
+        assert np.array_equal(dump["bin"].view("<u4")[:, 0], epoch_order(10_000, shuffle=True))
