@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import multiprocessing
 import os
 import statistics
@@ -34,7 +35,7 @@ RANKS = 8
 
 
 def _loader(bench: Bench, workload: Workload, **keywords: Any) -> loaderd.Loader:
-    return loaderd.Loader(**workload.keywords | {"device": bench.device} | keywords)
+    return loaderd.Loader(device=bench.device, **workload.keywords | keywords)
 
 
 def _resnet(device: str) -> tuple[torch.nn.Module, Callable[..., torch.Tensor]]:
@@ -179,10 +180,28 @@ def _next_trial(bench: Bench, workload: Workload) -> Result:
     return result
 
 
+def _neighbour_trial(bench: Bench, workload: Workload, newcomer: Workload) -> Result:
+    """A stream's longest wait while another process opens a large dataset, which the daemon pins."""
+    start_daemon(bench.data.folder)
+    spec = json.dumps(newcomer.keywords | {"devices": [bench.device]}, default=str)
+    batches, waits = _loader(bench, workload).steps(), []
+    next(batches)
+    with subprocess.Popen(
+        [PROGRAMS / "loaderctl", "bench", spec, "--seconds", "1"], stdout=subprocess.DEVNULL
+    ) as other:
+        while other.poll() is None:
+            time.sleep(0.002)
+            started = time.perf_counter()
+            next(batches)
+            waits.append(time.perf_counter() - started)
+    return {"longest_wait_s": max(waits), "right": other.returncode == 0}
+
+
 def latency(bench: Bench) -> Rows:
     workload = bench.data.get("small")
     yield "epoch boundary", isolated(partial(_boundary_trial, bench, workload))
     yield "first batch", isolated(partial(_first_batch_trial, bench, workload))
+    yield "neighbour", isolated(partial(_neighbour_trial, bench, workload, bench.data.get("large")))
     yield "next()", isolated(partial(_next_trial, bench, workload))
 
 

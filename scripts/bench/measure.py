@@ -108,6 +108,11 @@ def _cpu_s() -> float:
     return float(sum(sum(process.cpu_times()[:2]) for process in _family()))
 
 
+def _wake_ups() -> int:
+    statuses = (path for process in _family() for path in Path(f"/proc/{process.pid}/task").glob("*/status"))
+    return sum(int(path.read_text().split("\nvoluntary_ctxt_switches:")[1].split()[0]) for path in statuses)
+
+
 def memory_bytes() -> Result:
     """Proportional set sizes over this process and its descendants: in all, and without files' pages."""
     sizes = {"Pss:": 0, "Pss_File:": 0}
@@ -140,18 +145,22 @@ def measure(bench: Bench, workload: Workload, start: Callable[[], Batches], burs
     first_batch_s = time.perf_counter() - started
     right = workload.is_right(first)
     # Whatever was prefetched during that check is used up here.
-    rows_per_s(bench, batches, workload.batch_size, 2 * bench.window_s, 3 * burst)
+    rows_per_s(bench, batches, workload.batch_size, 2 * bench.window_s, 2 * burst)
 
+    wake_ups = _wake_ups()
     started, cpu_s = time.perf_counter(), _cpu_s()
     rates = [
         rows_per_s(bench, batches, workload.batch_size, bench.window_s, burst) for _ in range(bench.windows)
     ]
-    cores = (_cpu_s() - cpu_s) / (time.perf_counter() - started)
+    seconds = time.perf_counter() - started
+    cores = (_cpu_s() - cpu_s) / seconds
     return {
         "rows_per_s": statistics.median(rates),
         "spread": (max(rates) - min(rates)) / statistics.median(rates),
         "bytes_per_s": statistics.median(rates) * workload.row_bytes,
         "cores": cores,
+        "wake_ups_a_batch": (_wake_ups() - wake_ups)
+        / (statistics.mean(rates) * seconds / workload.batch_size),
         "first_batch_s": first_batch_s,
         **memory_bytes(),
         "right": right and workload.is_right(next(batches)),

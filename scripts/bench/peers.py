@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 import queue
+import random
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +14,6 @@ import numpy as np
 import torch
 import torchvision
 from measure import Batches, Bench
-from torchvision.transforms import v2
 from workloads import CROP, Arrays, Pictures, Workload
 
 
@@ -102,19 +103,34 @@ def take_in_consumer(workload: Arrays) -> Batches:
         yield batch
 
 
+def _crop_box(height: int, width: int) -> tuple[slice, slice]:
+    """RandomResizedCrop's choice, without the tensor operations that would hold the GIL."""
+    for _ in range(10):
+        area = height * width * random.uniform(0.08, 1)
+        ratio = math.exp(random.uniform(-math.log(4 / 3), math.log(4 / 3)))
+        rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+        if rows <= height and columns <= width:
+            top, left = random.randint(0, height - rows), random.randint(0, width - columns)
+            return slice(top, top + rows), slice(left, left + columns)
+    return slice(None), slice(None)
+
+
 def _decoder(bench: Bench, workload: Pictures) -> Callable[[np.ndarray], list[torch.Tensor]]:
-    """torchvision's libjpeg-turbo and vectorised uint8 resize, both of which release the GIL."""
+    """torchvision's libjpeg-turbo and PyTorch's vectorised uint8 resize, both of which release the GIL."""
     files = workload.files()
-    transform = v2.Compose([v2.RandomResizedCrop(CROP), v2.RandomHorizontalFlip()])
 
     def decode(indices: np.ndarray) -> list[torch.Tensor]:
         torch.set_num_threads(1)
-        images = torch.empty((len(indices), CROP, CROP, 3), dtype=torch.uint8, pin_memory=bench.gpu)
-        for row, index in enumerate(indices):
+        crops = []
+        for index in indices:
             picture = torchvision.io.decode_jpeg(torchvision.io.read_file(str(files[index][0])))
-            images[row] = transform(picture).permute(1, 2, 0)
+            rows, columns = _crop_box(*picture.shape[1:])
+            crop = torch.nn.functional.interpolate(
+                picture[None, :, rows, columns], CROP, mode="bilinear", antialias=True
+            )
+            crops.append(crop.flip(3) if random.random() < 0.5 else crop)
         labels = torch.tensor([files[index][1] for index in indices])
-        return [images.to(bench.device, non_blocking=True), labels.to(bench.device)]
+        return [torch.cat(crops).to(bench.device), labels.to(bench.device)]
 
     return decode
 

@@ -78,6 +78,14 @@ def _measures(results: Results) -> Iterator[tuple[str, Callable[[], str]]]:
         "small on two cores without a GPU, against np.take",
         ratio("two-cores", "loaderd, copy=False", "np.take"),
     )
+    yield (
+        "Longest wait of a 2 ms step while a neighbour opens and runs large",
+        text("latency", "neighbour", "{:.1f} ms", longest_wait_s=1e3),
+    )
+    yield (
+        "Wake-ups a batch of tokens, over all threads",
+        text("tokens", "loaderd", "{:.1f}", wake_ups_a_batch=1),
+    )
     yield "Ten times the samples: rate", ratio("growth", "all", "a tenth")
     yield (
         "Ten times the samples: the daemon's private memory",

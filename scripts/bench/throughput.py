@@ -7,6 +7,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -92,6 +93,8 @@ def reference(name: str, bench: Bench) -> Rows:
 def python_dataset(name: str, bench: Bench) -> Rows:
     """The same Python object and the same number of workers under both loaders."""
     workload = bench.data.get(name)
+    if name == "jpeg":
+        workload = replace(workload, row_bytes=4 * workload.row_bytes)  # ToTensor gives float32.
     workers = max(bench.cores // 2, 1) if name == "large" else bench.cores
 
     def trial() -> Result:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,7 +23,7 @@ class Arrays:
     """Random bytes in .npy files. A sample's first four bytes are its index, so any loader can be checked."""
 
     name: str
-    fields: dict[str, tuple[str, tuple[int, ...]]]
+    fields: Mapping[str, tuple[str, tuple[int, ...]]]
     samples: int
     batch_size: int
     folder: Path = Path()
