@@ -10,10 +10,10 @@
 
 #define LEAST_SLOTS 2U
 #define LEAST_DEFAULT_SLOTS 4U
-#define MOST_DEFAULT_SLOTS 32U
+#define MOST_DEFAULT_SLOTS PROTO_MAX_SLOTS
 /* A slot's round trip through the threads of two processes takes about a millisecond whatever its size, so
  * small batches need many. A ring that the consumer's processor reads does better if it fits in the cache. */
-#define DEFAULT_GPU_RING_BYTES (64 * MIB)
+#define DEFAULT_GPU_RING_BYTES (96 * MIB)
 #define DEFAULT_HOST_RING_BYTES (8 * MIB)
 
 static uint32_t default_slots(const struct rings *rings) {
