@@ -20,12 +20,12 @@ def array(dtype, *shape):
     return pack(f"8s16sI4x{len(shape)}Q", b"\x89LDARRAY", dtype.encode(), len(shape), *shape)
 
 
-def opening(spec, fingerprint=None):
+def opening(spec, fingerprint=None, flags=0):
     text = b"/\0%s\0%s" % (
         json.dumps(fingerprint).encode() if fingerprint else b"",
         json.dumps(spec).encode(),
     )
-    return [frame("TEXT", text), frame("OPEN", pack("3QI4x", 1, 0, 0, bool(fingerprint)))]
+    return [frame("TEXT", text, flags), frame("OPEN", pack("3QI4x", 1, 0, 0, bool(fingerprint)), flags)]
 
 
 def request(command, flags=SECOND, **keys):
@@ -54,8 +54,11 @@ def to_daemon(specs, fingerprint):
     yield [*hello, *opening(plain), *tune, release, *request("stop", stream="a")]
     yield [*hello, *request("tune", settings={"workers": 2, "host_budget_bytes": "1 GiB"}), *request("stop")]
     yield [*hello, *opening(plain, fingerprint)]
+    ranks = [plain | {"rank": rank, "world": 2, "shuffle": True, "seed": rank} for rank in (0, 1)]
+    yield [*hello, *opening(ranks[0]), *opening(ranks[1], flags=SECOND)]
     on_gpu = opening(plain | {"devices": ["cuda:0"]})
-    yield [*hello, *on_gpu, frame("GPUS", pack("I1532x", 1)), *on_gpu]
+    for count in 0, 1:
+        yield [*hello, *on_gpu, frame("GPUS", pack("I1532x", count)), *on_gpu]
     gathers = [frame("GATHER", pack("QI4x", 3, slot), PAUSE) for slot in (0, 1, 0)]
     yield [*hello, *opening({"data": "x1.npy", "max_rows": 4, "devices": ["cpu", "cpu"]}), *gathers]
     memory = [frame("ARRAY", flags=DESCRIPTOR), array("int16", 6, 3)]

@@ -10,6 +10,7 @@ import sys
 import tarfile
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from PIL import Image
@@ -62,6 +63,9 @@ def arrays():
     for dtype, cast in casts.items():
         for order in "CF":
             yield source(fields={"data": {"dtype": cast}}), saved(np.save, cube.astype(dtype, order))
+    yield source(fields={"data": {"dtype": "complex128"}}), saved(np.save, cube.astype("f4"))
+    yield source(), saved(np.save, cube.astype("S1"))
+    yield source("memory:0", window=3001, overlap=1), b"", conversations.array("uint8", 60000)
     for version in (2, 0), (3, 0):
         yield source(window=5, overlap=1), saved(np.lib.format.write_array, NUMBERS.astype("u2"), version)
     yield source("a.*"), saved(np.save, cube[:0]), saved(np.save, cube)
@@ -80,6 +84,9 @@ def arrays():
         bundle = saved(save, x=cube.astype("u1", "F"), y=NUMBERS[:4])
         yield source(), bundle
         yield source(key="y", window=2), bundle
+    with mock.patch("zipfile.ZIP64_LIMIT", 8):
+        zip64 = saved(np.savez, x=cube.astype("u1"), y=NUMBERS[:4])
+    yield source(), zip64
     header = {
         "__metadata__": {"a": "b"},
         "x": {"dtype": "BF16", "shape": [4, 2], "data_offsets": [0, 16]},
@@ -113,7 +120,12 @@ def tars():
     # With the fixed tar these inputs are short, so most mutations fall on the cache.
     for change in b"\0\0", b"\0\5", b"\0\0\x50\1", b"\1\0" + b"\x30\1" * 20:
         yield source("w.tar", {"png": {"length": 6}}), b"", change
-    yield spec, open_checksums(*written(write_tar, {"0.txt": b"x"}, pax_headers={"size": "1"}))
+    for records in {"size": "0"}, {"GNU.sparse.size": "0"}:
+        member = tarfile.TarInfo("0.txt")
+        member.pax_headers = records
+        yield spec, open_checksums(member.tobuf() + bytes(1024))
+    both = source(["a.tar", "w.tar"], {"txt": {"length": 6}, "png": {"length": 6}})
+    yield both, open_checksums(*written(write_tar, plain))
     members = {"0.png": encode(photo(0, 4, 3), "PNG"), "1.cls": b"x"}
     yield source("a.tar", {"png": {"image": {}}}), open_checksums(*written(write_tar, members))
 
@@ -138,7 +150,10 @@ def datasets():
     idx, tokens = written(write_megatron, DOCUMENTS)
     png, jpeg = encode(photo(2, 6, 5), "PNG"), encode(photo(3, 6, 5))
     files = {f"x{part}.npy": saved(np.save, NUMBERS.reshape(6, 4).astype("f4")) for part in (1, 2, 10)}
-    files |= {"y.npy": saved(np.save, NUMBERS[:6]), "b.npz": saved(np.savez, u=NUMBERS, v=-NUMBERS)}
+    files |= {
+        "y.npy": saved(np.save, NUMBERS[:6].astype("i4")),
+        "b.npz": saved(np.savez, u=NUMBERS, v=-NUMBERS),
+    }
     files |= {"m.idx": idx, "m.bin": tokens}
     files["w.tar"] = written(write_tar, {"0.png": png, "0.cls": b"1", "1.png": png, "1.cls": b"x"})[0]
     files |= {"f/": b"", "f/a/": b"", "f/b/": b"", "f/a/0.png": png, "f/b/0.jpg": jpeg, "f/b/1.jpg": b""}
