@@ -7,7 +7,7 @@ import errno
 import random
 import sys
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,26 +21,37 @@ _SUMMARY_CHARS = 300
 _TRACEBACK_HEAD_CHARS = 400
 _TRACEBACK_TAIL_CHARS = 900
 
+_Outcome = tuple[int, Exception | None]  # How many rows are whole, and what is wrong with the next.
 
-def seed(key: int) -> None:
-    """Saved runs repeat only while this stays as it is."""
-    random.seed(key)
-    # torch reads only the low half, and would give NumPy's draws for the same 32 bits. More than 32 would
-    # take NumPy longer than a small sample does.
-    np.random.seed(key >> 32)
+
+def _seed_torch(key: int) -> None:
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(key)  # torch.manual_seed would go to CUDA too.
 
 
-def _generator_states() -> tuple[object, ...]:
-    _, words, *rest = np.random.get_state()
+def _seed_others(key: int) -> None:
+    random.seed(key)
+    # torch reads only the low half, and would give NumPy's draws for the same 32 bits. More than 32 would
+    # take NumPy longer than a small sample does.
+    np.random.seed(key >> 32)
+
+
+def seed(key: int) -> None:
+    """Saved runs repeat only while this stays as it is."""
+    _seed_others(key)
+    _seed_torch(key)
+
+
+def _others_drew(key: int) -> bool:
+    """Whether Python's or NumPy's generator has moved since it got this key. Reading states is slower."""
+    draws = random.random(), np.random.random()
+    _seed_others(key)
+    return draws != (random.random(), np.random.random())
+
+
+def _torch_state() -> bytes | None:
     torch = sys.modules.get("torch")
-    return (
-        random.getstate(),
-        np.asarray(words).tobytes(),
-        rest,
-        torch and torch.get_rng_state().numpy().tobytes(),
-    )
+    return bytes(torch.get_rng_state().numpy()) if torch else None
 
 
 @contextlib.contextmanager
@@ -79,14 +90,14 @@ def _lists(samples: object, count: int) -> bool:
     return isinstance(samples, list) and len(samples) == count
 
 
-def fetch(dataset: Any, index: int, key: int) -> object:
+def fetch(dataset: Any, index: int, key: int, reseed: Callable[[int], None] = seed) -> object:
     """One sample, by __getitems__ where there is one."""
-    seed(key)
+    reseed(key)
     if getattr(dataset, "__getitems__", None):
         samples = dataset.__getitems__([index])
         if _lists(samples, 1):
             return samples[0]
-        seed(key)
+        reseed(key)
     return dataset[index]
 
 
@@ -108,6 +119,7 @@ class Maker:
         self.link = link
         self._writers: list[FieldWriter] = []
         self._fetches_many = bool(getattr(job.dataset, "__getitems__", None))
+        self._draws: bool | None = None  # From Python's or NumPy's generator. None before the first task.
 
     def serve(self) -> tuple[int, Exception] | None:
         """Waits for one message and acts on it. Gives the sample that failed, if one did, and why."""
@@ -115,25 +127,47 @@ class Maker:
         if task is None:
             return None
         self._writers = self._writers or [FieldWriter(field, self._job.columns) for field in self.link.fields]
-        count = len(task.indices)
+        rows, error = self._make(task)
+        if error is None:
+            self.link.answer(rows)
+            return None
+        code = error.code if isinstance(error, UnfitSample) else errno.EBADMSG
+        self.link.answer(rows, code, failure_text(task.indices[rows], error))
+        return task.indices[rows], error
+
+    def _make(self, task: Task) -> _Outcome:
+        """Seeding Python's and NumPy's generators takes longer than a small sample does, so a dataset that
+        leaves them alone goes without. A task in which it draws after all is made again, with seeds."""
+        dataset, indices, keys = self._job.dataset, task.indices, task.keys
+        if self._fetches_many and len(indices) > 1 and (samples := self._fetch_many(task)):
+            return self._write(task, samples.__getitem__)
+        if self._draws is False and len(indices) > 2:
+            _seed_others(keys[0])
+            outcome = self._write(task, lambda row: fetch(dataset, indices[row], keys[row], _seed_torch))
+            self._draws = _others_drew(keys[0])
+            if not self._draws:
+                return outcome
+        rows, error = self._write(task, lambda row: fetch(dataset, indices[row], keys[row]))
+        if self._draws is None and error is None:
+            self._draws = _others_drew(keys[-1])
+        return rows, error
+
+    def _write(self, task: Task, sample_of: Callable[[int], object]) -> _Outcome:
+        count, columns = len(task.indices), self._job.columns
         targets = [
             (writer, np.ndarray((count, *writer.shape), writer.dtype, self.link.memory, offset))
             for writer, offset in zip(self._writers, task.offsets, strict=True)
         ]
-        samples = self._fetch_many(task) if self._fetches_many and count > 1 else None
-        for row, index in enumerate(task.indices):
+        for row in range(count):
             try:
-                values = split(samples[row] if samples else fetch(self._job.dataset, index, task.keys[row]))
-                if len(values) > len(self._job.columns) and not self._job.selected:
-                    raise surplus(values, self._job.columns)
+                values = split(sample_of(row))
+                if len(values) > len(columns) and not self._job.selected:
+                    raise surplus(values, columns)
                 for writer, rows in targets:
                     writer.write(rows, row, values)
             except Exception as error:
-                code = error.code if isinstance(error, UnfitSample) else errno.EBADMSG
-                self.link.answer(row, code, failure_text(index, error))
-                return index, error
-        self.link.answer(count)
-        return None
+                return row, error
+        return count, None
 
     def _fetch_many(self, task: Task) -> Sequence[object] | None:
         """Gives None where the samples must be fetched one by one after all.
@@ -141,10 +175,11 @@ class Maker:
         That finds the one to blame for an exception. And draws within one call would depend on how rows are
         grouped into tasks, and so on the number of workers."""
         seed(task.keys[0])
-        before = _generator_states()
+        before = _torch_state()
         try:
             samples = self._job.dataset.__getitems__(list(task.indices))
         except Exception:
             return None
-        self._fetches_many = _lists(samples, len(task.indices)) and _generator_states() == before
+        drew = _torch_state() != before or _others_drew(task.keys[0])
+        self._fetches_many = _lists(samples, len(task.indices)) and not drew
         return samples if self._fetches_many else None

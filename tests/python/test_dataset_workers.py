@@ -66,6 +66,23 @@ def test_draws_repeat_after_a_resume_with_another_batch_size():
         loader.load_state_dict(state)
 
 
+@pytest.mark.parametrize("generator", [random, np.random], ids=["random", "numpy"])
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_a_dataset_that_seldom_draws_gets_the_same_draws(generator, num_workers):
+    """Workers stop seeding for a dataset that seems not to draw, and must notice when it does."""
+    drawing = [70, 71, 75, 130]
+
+    def seldom(index):
+        if index == 77:
+            raise KeyError(index)
+        return generator.random() if index in drawing else 0.0
+
+    (always,) = epoch(160, lambda _: generator.random(), batch_size=16)
+    (got,) = epoch(160, seldom, batch_size=16, num_workers=num_workers, on_error="replace")
+    assert np.flatnonzero(got).tolist() == drawing
+    assert got[drawing].tolist() == always[drawing].tolist()
+
+
 def test_samples_made_in_the_consumer_leave_its_generators_alone():
     def draws_after(action):
         random.seed(1)
