@@ -166,10 +166,12 @@ class Adapter(Framework):
     def free_slot(self) -> bool:
         if not self._pending:
             return False
-        lease, tokens = self._pending[0]
+        lease, tokens = oldest = self._pending[0]
         for token in tokens:
             token.block_until_ready()
-        self._pending.popleft()
+        # A close on another thread may have removed it, and the next one's copies may still be running.
+        with contextlib.suppress(ValueError):
+            self._pending.remove(oldest)
         lease.release(None)
         return True
 

@@ -6,7 +6,6 @@ import contextlib
 import json
 import operator
 import os
-import threading
 import types
 import weakref
 from collections.abc import Iterator, Mapping
@@ -16,7 +15,7 @@ from ._batch import Batch
 from ._framework import check_framework, load_framework
 from ._native import Lease
 from ._placement import Placement, find_ranks, place
-from ._session import Session, warn
+from ._session import Locks, Session, warn
 from ._spec import check_keywords
 from ._supply import SourceSupply, Supply, is_dataset
 from ._transform import split_fields
@@ -60,21 +59,26 @@ class Loader:
         self._framework, self._copy = framework or (None if sharding is None else "jax"), copy
         self._directory = os.getcwd()
         self._session: Session | None = None
+        self._opening = Locks()
         self._closed = False
         self._midway = False  # The position was reached by taking batches, and is inside an epoch.
         self._loop = 0  # The number of the loop that may take batches.
         self._warned = False
 
     def _open(self) -> Session:
-        if self._closed:
+        session = self._session
+        if session is None:
+            with self._opening.own():
+                data = self._data  # Read first, since close() on another thread clears it.
+                if self._session is None and not self._closed:
+                    self._session = self._start(data)
+                session = self._session
+        if session is None or self._closed:
+            self.close()  # One that came during the open found nothing to close.
             raise ValueError("the loader is closed; make a new one")
-        if self._session is None:
-            # Made here, since a lock would keep an unused loader from being pickled.
-            with vars(self).setdefault("_opening", threading.Lock()):
-                self._session = self._session or self._start()
-        return self._session
+        return session
 
-    def _start(self) -> Session:
+    def _start(self, data: Any) -> Session:
         framework = load_framework(self._framework)
         if not self._copy and not framework.lends:
             raise ValueError("JAX may read an array after dropping it, so it cannot borrow; drop copy=False")
@@ -82,7 +86,7 @@ class Loader:
         spec = self._spec | self._ranks(placement)
         if self._sharding is not None and spec.get("tail") == "uneven":
             raise ValueError('a global array needs shards of one size; give tail="keep", "pad" or "drop"')
-        session = Session(self._supply(), spec, self._directory, placement, self._transforms)
+        session = Session(self._supply(data), spec, self._directory, placement, self._transforms)
         self._finalizer = weakref.finalize(self, session.close)
         # Arrays have been copied, and the user may want their memory back.
         self._data = None
@@ -97,12 +101,12 @@ class Loader:
         rank, world = placement.ranks or find_ranks(self._group)
         return {"rank": rank, "world": world}
 
-    def _supply(self) -> Supply:
+    def _supply(self, data: Any) -> Supply:
         if not self._is_dataset:
-            return SourceSupply(self._data)
+            return SourceSupply(data)
         from ._dataset import DatasetSupply
 
-        return DatasetSupply(self._data, self._num_workers)
+        return DatasetSupply(data, self._num_workers)
 
     def __len__(self) -> int:
         """The steps of a whole epoch."""
@@ -210,7 +214,8 @@ class Loader:
 
     def close(self) -> None:
         """Ends the stream. Batches that were handed out stay valid."""
-        self._closed, self._data = True, None
+        self._closed = True
+        self._data = None
         if self._session is not None:
             self._finalizer()
             self._session = None
@@ -224,7 +229,7 @@ class Loader:
     def __getstate__(self) -> dict[str, Any]:
         if self._session is not None:
             raise TypeError("a loader in use cannot be pickled or copied; save its state_dict() instead")
-        return {key: value for key, value in vars(self).items() if key != "_opening"}
+        return vars(self)
 
 
 def _batch(session: Session, lease: Lease, copy: bool) -> Batch:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import sys
+import threading
 import warnings
 from typing import Any
 
@@ -26,6 +27,19 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_globals.get("__package__") == __package__:
         level, frame = level + 1, frame.f_back
     warnings.warn(message, stacklevel=level)
+
+
+class Locks:
+    """A lock for each process. One that another thread held during a fork would never open in the child."""
+
+    def __init__(self) -> None:
+        self._by_pid: dict[int, threading.RLock] = {}
+
+    def own(self) -> threading.RLock:
+        return self._by_pid.setdefault(os.getpid(), threading.RLock())
+
+    def __reduce__(self) -> tuple[type[Locks], tuple[()]]:
+        return Locks, ()
 
 
 class Session:
@@ -139,7 +153,9 @@ class Session:
 
     def lend(self, lease: _native.Lease) -> list[Any]:
         """The batch's fields in the ring, until `recall`."""
-        views = self._views.get(lease.key) or self._map(lease, lent=True)
+        views = self._views.get(lease.key) or self._map(lease)
+        if self._memory:
+            self._memory.mark_lent()
         cu_streams = [shard.cu_stream() for shard in self._shards]
         lease.use(cu_streams)
         self._lent = lease, cu_streams
@@ -165,21 +181,21 @@ class Session:
     def _combine(self, shards: list[list[Any]]) -> list[Any]:
         return [self._framework.combine(arrays) for arrays in zip(*shards, strict=True)]
 
-    def _map(self, lease: _native.Lease, lent: bool = False) -> list[list[Any]]:
+    def _map(self, lease: _native.Lease) -> list[list[Any]]:
         """Builds the views of a slot, and keeps those of a full batch for the slot's next turn."""
         memory, places = lease.memory(), lease.shards()
         # A stream that has reconnected has another ring.
         if self._memory is None or self._memory.key != memory.key:
             self._memory, self._views = memory, {}
-        if lent:
-            self._memory.mark_lent()
+        else:
+            memory = self._memory
         if not self._shards:
             self._shards = [
                 self._framework.shard(i, place[0], self._fields) for i, place in enumerate(places)
             ]
         views = [
             [
-                shard.view(self._memory, address, rows, field)
+                shard.view(memory, address, rows, field)
                 for address, field in zip(addresses, self._fields, strict=True)
             ]
             for shard, (_, rows, addresses) in zip(self._shards, places, strict=True)

@@ -105,7 +105,7 @@ class SourceSupply(Supply):
 
     def _describe(self, data: Any) -> Any:
         if isinstance(data, tuple):
-            data = dict(enumerate(data))
+            data = dict(zip(getattr(data, "_fields", range(len(data))), data, strict=True))
         if not isinstance(data, Mapping) or "path" in data:
             return self._source(data, "the array")
         if "mix" not in data:
@@ -133,4 +133,6 @@ def describe_subset(supply: Supply, subset: Any) -> Any:
         if subset.step == 1:
             return [subset.start, subset.stop]
         subset = np.arange(subset.start, subset.stop, subset.step)
+    if isinstance(subset, list | tuple) and len(subset) != 2:
+        raise ValueError("subset: a list means [start, stop]; give indices as numpy.array(indices)")
     return supply.share(subset, "subset") if hasattr(subset, "__array__") else subset

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import operator
 import os
-import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ._framework import check_framework, load_framework
 from ._native import Lease
 from ._placement import place
-from ._session import Session
+from ._session import Locks, Session
 from ._supply import SourceSupply, is_dataset
 from ._transform import split_fields
 
@@ -79,7 +79,7 @@ class Table:
             raise TypeError(f"a Table cannot gather from a {type(data).__name__}; give files or arrays")
         fields, self._transforms = split_fields(fields)
         self._spec = {
-            "max_rows": max_rows,
+            "max_rows": operator.index(max_rows),
             "fields": fields,
             "select": select,
             "prefetch": prefetch,
@@ -87,7 +87,7 @@ class Table:
         }
         self._data, self._device, self._framework_name = data, device, framework
         self._directory = os.getcwd()
-        self._lock = threading.RLock()  # Covers the rest.
+        self._locks = Locks()  # Covers the rest.
         self._session: Session | None = None
         self._closed = False
         # Each is in the order asked, and holds no gather alive, so a dropped one frees its slot.
@@ -110,14 +110,14 @@ class Table:
 
     def __len__(self) -> int:
         """The rows of the data."""
-        with self._lock:
+        with self._locks.own():
             return self._open().info["samples"]
 
     def gather(self, ids: Any) -> Pending:
         """Starts gathering the rows `ids`, which are on the host and may be changed once this returns."""
         array = _host_ids(ids)
         gather = _Gather()
-        with self._lock:
+        with self._locks.own():
             session = self._open()
             self._catch_up(session)
             while not self._ask(session, array, gather):
@@ -166,7 +166,7 @@ class Table:
             raise
 
     def _result(self, gather: _Gather) -> tuple[Any, ...]:
-        with self._lock:
+        with self._locks.own():
             while gather.fields is None:
                 session = self._open()
                 if gather.failure:
@@ -200,7 +200,7 @@ class Table:
 
     def close(self) -> None:
         """Ends the stream. Results that were taken stay valid."""
-        with self._lock:
+        with self._locks.own():
             self._closed, self._data = True, None
             for gather in self._landed:
                 gather.lease = None

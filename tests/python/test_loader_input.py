@@ -1,5 +1,6 @@
 """What a loader takes as data and keywords, and what it refuses."""
 
+import collections
 import pickle
 
 import loaderd
@@ -47,6 +48,8 @@ def test_tuples_are_fields_and_lists_are_joined(tmp_path, monkeypatch):
     }
     assert seen(joined) == list(range(6))
     assert joined.classes is None
+    named = collections.namedtuple("Pair", "x y")(np.arange(3), np.arange(3))
+    assert list(load(named).peek().as_dict()) == ["x", "y"]
 
 
 @pytest.mark.parametrize(
@@ -120,6 +123,11 @@ def options(**given):
 def test_bad_input_is_a_clear_exception(data, keywords, error, message):
     with pytest.raises(error, match=message):
         list(load(data, **keywords))
+
+
+def test_list_of_indices_as_a_subset_asks_for_an_array():
+    with pytest.raises(ValueError, match=r"numpy\.array"):
+        numbers(batch_size=1, subset=[1, 5, 7]).peek()
 
 
 def test_closed_loader_refuses_every_use():

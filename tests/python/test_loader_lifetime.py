@@ -10,8 +10,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import loaderd
+import numpy as np
 import pytest
-from harness import Daemon, wait_for
+from harness import Ctl, Daemon, wait_for
 from loader_helpers import DEADLINE_S, finish, numbers, order, python, run, script, seen
 
 
@@ -84,6 +86,22 @@ def test_close_ends_another_threads_wait(daemon):
         os.kill(daemon.pid, signal.SIGCONT)
 
 
+def test_close_during_the_open_ends_the_stream(daemon, tmp_path):
+    class ClosesMeanwhile:
+        def __array__(self, *_, **__):
+            closer = threading.Thread(target=loader.close)
+            closer.start()
+            closer.join()
+            return np.arange(10)
+
+    loader = loaderd.Loader({"x": ClosesMeanwhile()}, batch_size=2, framework="numpy", name="overtaken")
+    with pytest.raises(ValueError, match="closed"):
+        len(loader)
+    wait_for(
+        lambda: "overtaken" not in Ctl(tmp_path, daemon).run("status", "--json").stdout, "the stream's end"
+    )
+
+
 def test_lent_batch_and_position_survive_the_daemon(monkeypatch):
     with Daemon() as first, Daemon() as second:
         link = first.folder / "link"
@@ -120,6 +138,33 @@ def test_forked_child_gets_an_error_and_leaves_the_parent_alone():
         print(os.wait()[1], len(list(batches)))
     """)
     assert output.split() == ["True"] * 4 + ["10", "0", "9"]
+
+
+@pytest.mark.parametrize("make", ["Loader(data, batch_size=1)", "Table(data, max_rows=1)"])
+def test_fork_while_another_thread_opens_does_not_hang_the_child(make):
+    output = run(f"""
+        import signal, threading
+        parent, inside, forked = os.getpid(), threading.Event(), threading.Event()
+        class Slow:
+            def __array__(self, *_, **__):
+                if os.getpid() == parent:
+                    inside.set()
+                    forked.wait()
+                return np.arange(7)
+        data = (Slow(),)
+        shared = loaderd.{make}
+        opener = threading.Thread(target=len, args=[shared])
+        opener.start()
+        inside.wait()
+        if os.fork() == 0:
+            signal.alarm(60)
+            print(len(shared), flush=True)
+            os._exit(0)
+        forked.set()
+        opener.join()
+        print(os.wait()[1], len(shared))
+    """)
+    assert output.split() == ["7", "0", "7"]
 
 
 def test_exit_with_batches_held_imports_no_framework():
