@@ -72,6 +72,8 @@ function with_stream(f, loader::Loader)
 end
 
 Base.length(loader::Loader) = loader.steps
+# The fallback would begin a loop, and so use up an epoch. The daemon refuses a stream without steps.
+Base.isempty(::Loader) = false
 # An epoch resumed from a state is shorter than `length`.
 Base.IteratorSize(::Type{Loader}) = Base.SizeUnknown()
 Base.IteratorEltype(::Type{Loader}) = Base.EltypeUnknown()
@@ -95,6 +97,7 @@ end
 function Base.iterate(loader::Loader, (pass, finished)::Tuple{Int,Bool})
     while !finished
         step = with_stream(stream -> try_step(loader, stream, pass), loader)
+        step === :over && break
         step === nothing || return step
         GC.safepoint()
         yield()
@@ -102,7 +105,7 @@ function Base.iterate(loader::Loader, (pass, finished)::Tuple{Int,Bool})
     return nothing
 end
 
-# Gives what `iterate` returns, or nothing while there is no batch yet.
+# Gives what `iterate` returns, nothing while there is no batch yet, or :over if a state lay in a dropped tail.
 function try_step(loader::Loader, stream::Handle, pass::Int)
     pass == loader.pass || throw(ArgumentError("a later loop has begun on this loader; give each loop its own"))
     batch = Ref{Handle}(C_NULL)
@@ -110,6 +113,7 @@ function try_step(loader::Loader, stream::Handle, pass::Int)
     return disable_sigint() do
         rc = @ccall LIBRARY.loaderd_acquire(stream::Handle, WAIT_MS::Cint, batch::Ref{Handle})::Cint
         rc == -Libc.ETIMEDOUT && return nothing
+        rc == -Libc.ENODATA && return :over
         check(rc)
         info = batch_info(batch[])
         loader.epoch = info.epoch

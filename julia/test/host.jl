@@ -58,6 +58,7 @@ end
 @testset "break and state lead to the same epochs" begin
     make(; options...) = Loader(x; batchsize=2, shuffle=true, seed=3, options...)
     unbroken = make()
+    @test !isempty(unbroken)
     epochs = [order(unbroken) for _ in 1:2]
     @test epochs[1] != epochs[2]
     loader = make()
@@ -66,6 +67,14 @@ end
     @test order(loader) == epochs[2]
     @test order(resumed) == epochs[1][3:end]
     @test order(resumed) == epochs[2]
+end
+
+@testset "a state in a dropped tail leaves an empty epoch" begin
+    loader = Loader(y; batchsize=11)
+    first(loader)
+    resumed = Loader(y; batchsize=5, partial=false, state=Loaderd.state(loader))
+    @test isempty(collect(resumed))
+    @test collect(resumed) == [y[1:5], y[6:10]]
 end
 
 @testset "bad input is an exception" begin
