@@ -39,6 +39,8 @@ def main() -> None:
         tail="pad",  # Batch normalisation cannot take a last batch of one.
         device=arguments.device,
     ) as loader:
+        if not loader.classes:
+            raise SystemExit(f"{arguments.folder} has no classes; give a folder of class folders")
         model = torchvision.models.resnet18(num_classes=len(loader.classes)).to(arguments.device)
         optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
         for epoch in range(arguments.epochs):
@@ -46,7 +48,7 @@ def main() -> None:
             for images, labels in loader:
                 loss = torch.nn.functional.cross_entropy(model(images), labels)
                 optimizer.zero_grad()
-                loss.backward()
+                torch.autograd.backward(loss)
                 optimizer.step()
                 total += loss.detach()
             print(f"epoch {epoch}: loss {total.item() / len(loader):.4f}", flush=True)
