@@ -19,6 +19,9 @@ struct job {
     atomic_bool cancelled;
     atomic_bool finished;         /* Tells the control thread that joining will not wait. */
     _Atomic uint64_t progress_ns; /* When progress was last sent; guards no other data. */
+
+    pthread_mutex_t visits_lock; /* Covers `visits`, oldest first. */
+    TAILQ_HEAD(, open_visit) visits;
 };
 
 /* If the thread cannot start, `end` is called at once with the reason in `rc`, and the result is false. */
@@ -27,3 +30,6 @@ void job_cancel(struct job *job);
 
 /* Joins and ends the job if it has finished. The outbox's `attention` fires when it has. */
 bool job_reap(struct job *job);
+
+/* Writes a note and gives true if the job has been at one file for long. */
+bool job_is_held_up(struct job *job, struct error *note);

@@ -30,6 +30,12 @@ static json_t *devices_report(void) {
     return list;
 }
 
+/* Only an open visits files, and a stream that is opening has no other notes. */
+static int open_note_add(json_t *stream, struct job *job) {
+    struct error note;
+    return job_is_held_up(job, &note) ? json_object_set_new(stream, "notes", json_pack("[s]", note.text)) : 0;
+}
+
 static json_t *streams_report(const struct server *server) {
     json_t *list = json_array();
     const struct peer *peer;
@@ -39,7 +45,7 @@ static json_t *streams_report(const struct server *server) {
         json_t *stream = stream_status(peer->stream);
         /* Peers are listed newest first. */
         bool added = json_object_set_new(stream, "pid", json_integer(peer->pid)) == 0 &&
-                     json_array_insert(list, 0, stream) == 0;
+                     open_note_add(stream, peer->job) == 0 && json_array_insert(list, 0, stream) == 0;
         json_decref(stream);
         if (!added) {
             json_decref(list);

@@ -5,10 +5,18 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/queue.h>
 
 #include "common/error.h"
 
 struct dataset;
+
+/* A file that one of an open's threads is at. */
+struct open_visit {
+    const char *path;
+    uint64_t began_ns;
+    TAILQ_ENTRY(open_visit) link;
+};
 
 struct open_context {
     const char *directory; /* Absolute; for relative paths. */
@@ -18,6 +26,8 @@ struct open_context {
     const atomic_bool *cancelled; /* Long work ends with -ECANCELED once it is set. May be NULL. */
     /* Any thread may call it, as often as it likes. May be NULL. */
     void (*progress)(void *user, const char *what, uint64_t done, uint64_t total);
+    /* Likewise, before and after each file, so that an open that hangs can be explained. May be NULL. */
+    void (*visit)(void *user, struct open_visit *visit, bool begins);
     void *user;
 };
 

@@ -90,7 +90,7 @@ static int part_open_path(struct part *part, const struct opening *opening, stru
     return rc == -EISDIR ? 0 : rc;
 }
 
-int part_open(struct part *part, struct opening opening, struct error *err) {
+static int part_read(struct part *part, struct opening opening, struct error *err) {
     uint8_t head[FORMAT_HEAD_BYTES];
     if (!part->file && part_open_path(part, &opening, err))
         return err->code;
@@ -109,6 +109,17 @@ int part_open(struct part *part, struct opening opening, struct error *err) {
     if (format_check_options(part->format, &opening, err) || part->format->open(part, &opening, err))
         return err->code;
     return window_apply(part, &opening, err);
+}
+
+int part_open(struct part *part, struct opening opening, struct error *err) {
+    const struct open_context *context = opening.context;
+    struct open_visit visit = {.path = part->file ? part->file->path : opening.path, .began_ns = now_ns()};
+    if (context->visit)
+        context->visit(context->user, &visit, true);
+    int rc = part_read(part, opening, err);
+    if (context->visit)
+        context->visit(context->user, &visit, false);
+    return rc;
 }
 
 void part_close(struct part *part) {

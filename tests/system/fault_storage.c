@@ -1,4 +1,5 @@
 /* Reads of one file fail or hang. Only its streams fail or wait, and the file is named. */
+#include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -96,12 +97,21 @@ ROLE(hung_opener) {
     FAIL("the open did not hang");
 }
 
-SCENARIO(fault_storage, an_open_that_hangs_holds_up_no_other) {
+static bool status_shows(const char *part) {
+    REQUIRE_OK(daemon_control("status"));
+    char *status = file_read("ctl.log");
+    bool shows = strstr(status, part);
+    free(status);
+    return shows;
+}
+
+SCENARIO(fault_storage, an_open_that_hangs_is_named_and_holds_up_no_other) {
     struct rig rig;
     rig_start(&rig);
     rig.faults->victim_hangs = true;
     struct process opener = role_start("hung_opener", "");
     AWAIT(rig.faults->hanging_reads > 0);
+    AWAIT(status_shows("victim.npy"));
     others_go_on(&rig);
     process_kill(&opener);
     others_go_on(&rig);
