@@ -66,7 +66,7 @@ Test(state, each_difference_is_named) {
         {"{'fingerprint': {'samples': '99', 'data': '0'}}", "number of samples (99 then, 120 now)"},
         {"{'fingerprint': {'data': '0'}}", "from other data: types, shapes or contents differ"},
         {"{'position': 110, 'fingerprint': {'epoch_samples': '120'}}",
-         "subset of another size (120 then, 100 now)"},
+         "another epoch_size (120 then, 100 now)"},
         {"{'fingerprint': {'subset': '0'}}", "with another subset"},
     };
     for (size_t i = 0; i < ARRAY_COUNT(cases); i++)
