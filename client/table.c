@@ -30,13 +30,22 @@ static int ids_check(const struct ids *ids, const loaderd_stream_info *info) {
         return last_error_set(
             -E2BIG, "a gather has %zu ids and \"max_rows\" is %" PRIu64 "; split it or raise \"max_rows\"",
             ids->count, info->global_batch_size);
-    for (size_t i = 0; i < ids->count; i++)
-        if ((uint64_t)ids_at(ids, i) >= info->samples)
+    return 0;
+}
+
+/* Checks while it copies: a second pass over many ids would double what a gather costs its caller. The
+ * struct comes by value, so that the compiler knows that the stores leave it alone. */
+static int ids_copy(struct ids ids, uint64_t samples, int64_t *indices) {
+    for (size_t i = 0; i < ids.count; i++) {
+        int64_t id = ids_at(&ids, i);
+        if ((uint64_t)id >= samples)
             return last_error_set(-ERANGE,
                                   "id %" PRId64
                                   ", at place %zu of the gather, is out of range; give ids from 0 "
                                   "to below %" PRIu64,
-                                  ids_at(ids, i), i, info->samples);
+                                  id, i, samples);
+        indices[i] = id;
+    }
     return 0;
 }
 
@@ -95,17 +104,19 @@ static int slot_await(loaderd_stream *stream) {
     }
 }
 
-static void gather_add(loaderd_stream *stream, const struct ids *ids) {
+static int gather_add(loaderd_stream *stream, const struct ids *ids) {
     uint32_t slot = (uint32_t)__builtin_ctzll(stream->idle_slots);
+    int rc =
+        ids_copy(*ids, stream->info.samples, proto_slot_indices(attachment_slot(stream->attachment, slot)));
+    if (rc < 0)
+        return rc;
     stream->idle_slots &= ~BIT(slot);
-    int64_t *indices = proto_slot_indices(attachment_slot(stream->attachment, slot));
-    for (size_t i = 0; i < ids->count; i++)
-        indices[i] = ids_at(ids, i);
     *gather_at(stream, stream->gather_count++) = (struct proto_gather){.rows = ids->count, .slot = slot};
     /* If that fails, the pump tries again and reports. */
     if (table_send(stream) < 0)
         pump_wake(stream);
     stream_announce(stream);
+    return 0;
 }
 
 int loaderd_gather(loaderd_stream *stream, const void *ids, size_t count, size_t id_bytes) {
@@ -124,7 +135,7 @@ int loaderd_gather(loaderd_stream *stream, const void *ids, size_t count, size_t
     rc = slot_await(stream);
     stream->slot_waiter_count--;
     if (rc == 0)
-        gather_add(stream, &given);
+        rc = gather_add(stream, &given);
     pthread_mutex_unlock(&stream->lock);
     return rc;
 }
