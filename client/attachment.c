@@ -11,6 +11,8 @@
 #include "common/text.h"
 #include "common/util.h"
 
+#define DRAIN_WAIT_NS (100 * NS_PER_MS)
+
 static int host_memory_map(uint64_t bytes, int fd, struct attachment_memory *out, struct error *err) {
     /* Memory that could shrink would be a bus error waiting to happen. */
     struct stat file;
@@ -147,6 +149,10 @@ static bool attachment_try_free(struct attachment *attachment, bool may_block) {
     const struct driver *driver = attachment->driver;
     CUstreamCaptureMode mode = gpu_capture_relax(driver);
     bool idle = true;
+    /* Before the fences, so that the context is asked while attachment_destroy still waits. */
+    for (uint32_t i = 0; attachment->maybe_in_use && i < attachment->shard_count; i++)
+        if (attachment->shards[i].gpu)
+            idle = idle && may_block && context_drain(attachment->shards[i].gpu);
     uint64_t unsure_shards = 0;
     for (uint32_t slot = 0; slot < attachment->opened.slot_count; slot++) {
         struct error ignored;
@@ -154,9 +160,6 @@ static bool attachment_try_free(struct attachment *attachment, bool may_block) {
             idle = false;
         unsure_shards |= attachment->batches[slot].unsure_shards;
     }
-    for (uint32_t i = 0; attachment->maybe_in_use && i < attachment->shard_count; i++)
-        if (attachment->shards[i].gpu)
-            unsure_shards |= BIT(i);
     FOR_EACH_BIT(shard, unsure_shards) {
         idle = idle && may_block && context_drain(attachment->shards[shard].gpu);
     }
@@ -178,14 +181,26 @@ static void *attachment_await_and_free(void *attachment) {
     return NULL;
 }
 
+/* Synchronising a context ends any graph capture that has begun. So the caller, who may begin one next, is
+ * kept until the thread has finished or has had ample time to enter the driver. A hung GPU keeps nobody. */
+static bool drain_await(pthread_t thread) {
+    struct timespec now;
+    if (clock_gettime(CLOCK_REALTIME, &now) < 0)
+        return false;
+    struct timespec deadline =
+        timespec_from_ns((uint64_t)now.tv_sec * NS_PER_S + (uint64_t)now.tv_nsec + DRAIN_WAIT_NS);
+    return pthread_timedjoin_np(thread, NULL, &deadline) == 0;
+}
+
 void attachment_destroy(struct attachment *attachment) {
     if (!attachment || attachment_try_free(attachment, false))
         return;
     pthread_t thread;
     struct error ignored;
+    bool drains = attachment->maybe_in_use;
     gpu_cleanup_begin();
-    if (process_thread_start(&thread, attachment_await_and_free, attachment, &ignored) == 0)
-        pthread_detach(thread);
-    else
+    if (process_thread_start(&thread, attachment_await_and_free, attachment, &ignored) < 0)
         attachment_await_and_free(attachment);
+    else if (!drains || !drain_await(thread))
+        pthread_detach(thread);
 }

@@ -137,7 +137,8 @@ int loaderd_release(loaderd_batch *batch, struct CUstream_st *const *cu_streams)
  * loaderd_close, until the matching loaderd_ring_drop. It holds no slot, so the bytes mean something only
  * while a batch lies there. All batches of a ring give the same pointer. Pass a nonzero `gpu_busy` if GPU
  * work that no release has covered may still use the ring: it is then unmapped only once the context is idle.
- * Both take NULL. */
+ * The call that lets go of the ring last waits up to 100 ms for that, and must not come during a graph
+ * capture. Both take NULL. */
 loaderd_ring *loaderd_ring_keep(const loaderd_batch *batch);
 void loaderd_ring_drop(loaderd_ring *ring, int gpu_busy);
 

@@ -46,7 +46,7 @@ static void stall(void *gate) {
 }
 
 /* Queues a read of the batch behind a stall, releases and closes, and only then lets the GPU go on. */
-static void close_under_work(const char *failing_call) {
+static void close_under_work(const char *failing_call, bool fenced) {
     struct rig rig;
     rig_start(&rig);
     loaderd_stream *stream = stream_open(SPEC);
@@ -61,11 +61,16 @@ static void close_under_work(const char *failing_call) {
 
     if (failing_call)
         rig.sim->fail(failing_call, 1, CUDA_ERROR_INVALID_HANDLE);
-    int rc = loaderd_release(batch, &rig.cu_stream);
+    int rc = fenced ? loaderd_release(batch, &rig.cu_stream) : 0;
     while (failing_call && rc == 0 && (rc = loaderd_acquire(stream, DEADLINE_MS, &batch)) == 0)
         rc = loaderd_release(batch, &rig.cu_stream);
     REQUIRE_EQ(rc, failing_call ? -EINVAL : 0);
     loaderd_close(stream);
+    if (!fenced) {
+        loaderd_ring *ring = loaderd_ring_keep(batch);
+        REQUIRE_OK(loaderd_release(batch, NULL));
+        loaderd_ring_drop(ring, 1);
+    }
 
     REQUIRE_OK(sem_post(&rig.gate));
     CU(cuStreamSynchronize(rig.cu_stream));
@@ -76,15 +81,19 @@ static void close_under_work(const char *failing_call) {
 }
 
 SCENARIO(client_faults, memory_outlasts_close_until_the_gpu_has_finished) {
-    close_under_work(NULL);
+    close_under_work(NULL, true);
+}
+
+SCENARIO(client_faults, a_busy_ring_outlasts_its_drop_which_a_stalled_gpu_does_not_block) {
+    close_under_work(NULL, false);
 }
 
 SCENARIO(client_faults, a_fence_that_cannot_be_recorded_ends_the_stream_and_keeps_the_slot) {
-    close_under_work("cuEventRecord");
+    close_under_work("cuEventRecord", true);
 }
 
 SCENARIO(client_faults, a_fence_that_cannot_be_queried_ends_the_stream_and_keeps_the_slot) {
-    close_under_work("cuEventQuery");
+    close_under_work("cuEventQuery", true);
 }
 
 SCENARIO(client_faults, each_driver_call_of_an_open_may_fail_and_nothing_leaks) {
