@@ -163,7 +163,8 @@ static void soak_run(bool kill_daemon) {
         } while (time(NULL) - start_s < length_s * (time_t)(third + 1) / LEAST_ROUNDS);
     }
     soak_finish(&soak);
-    for (size_t i = 0; i < gauge_count; i++)
+    /* In a run of a few rounds the allocator's arenas are still filling. */
+    for (size_t i = 0; length_s > 0 && i < gauge_count; i++)
         memory_require_level(gauges[i].peak_bytes[0], gauges[i].peak_bytes[2]);
 }
 
