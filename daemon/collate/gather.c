@@ -13,6 +13,8 @@
 #define AHEAD_BYTES 2048U     /* How far the prefetch runs ahead of the copy, */
 #define AHEAD_SPANS 16U       /* or how many rows, if they are tiny. */
 #define WALK_SPANS 8U         /* How many rows have their pages looked up together. */
+#define SHORT_ROW_BYTES (2 * KIB)
+#define HUGE_ROW_BYTES (64 * KIB) /* From here the processor's own prefetcher does better alone. */
 
 #define INLINE static inline __attribute__((always_inline))
 
@@ -23,6 +25,7 @@ typedef void line_fn(uint8_t *to, const uint8_t *from);
 struct lookahead {
     const struct span *span, *end;
     const uint8_t *next, *stop;
+    bool short_rows; /* They come faster past the second-level cache; longer ones through it. */
 };
 
 INLINE void lookahead_step(struct lookahead *ahead) {
@@ -33,7 +36,10 @@ INLINE void lookahead_step(struct lookahead *ahead) {
         ahead->stop = ahead->span->from + ahead->span->bytes;
         ahead->span++;
     }
-    __builtin_prefetch(ahead->next, 0, 0); /* Each line is read once, so it need not displace others. */
+    if (ahead->short_rows)
+        __builtin_prefetch(ahead->next, 0, 0);
+    else
+        __builtin_prefetch(ahead->next, 0, 2);
     ahead->next += LINE_BYTES;
 }
 
@@ -77,8 +83,11 @@ INLINE void copy_long(const struct span *span, struct lookahead *ahead, line_fn 
 
 INLINE void gather_with(const struct span *spans, size_t count, const struct file *_Atomic *reading,
                         line_fn *copy_line) {
-    struct lookahead ahead = {.span = spans, .end = spans + count};
-    if (count && spans[0].bytes >= STREAM_MIN_BYTES)
+    uint64_t row_bytes = count ? spans[0].bytes : 0;
+    struct lookahead ahead = {.span = spans,
+                              .end = spans + (row_bytes < HUGE_ROW_BYTES ? count : 0),
+                              .short_rows = row_bytes < SHORT_ROW_BYTES};
+    if (row_bytes >= STREAM_MIN_BYTES)
         for (unsigned i = 0; i < AHEAD_BYTES / LINE_BYTES; i++)
             lookahead_step(&ahead);
     for (size_t i = 0; i < count; i++) {

@@ -95,6 +95,9 @@ def python_dataset(name: str, bench: Bench) -> Rows:
     workload = bench.data.get(name)
     if name == "jpeg":
         workload = replace(workload, row_bytes=4 * workload.row_bytes)  # ToTensor gives float32.
+        bench = replace(
+            bench, window_s=10 * bench.window_s
+        )  # The two are close, and a worker's batch takes a second.
     workers = max(bench.cores // 2, 1) if name == "large" else bench.cores
 
     def trial() -> Result:

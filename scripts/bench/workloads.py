@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -152,9 +153,25 @@ _ALL: tuple[Workload, ...] = (
 )
 
 
+def _cache(paths: list[Path]) -> None:
+    """Some machines evict idle pages even with memory to spare, and the first loader would pay for that."""
+    piece_bytes = 16 << 20
+
+    def read(piece: tuple[Path, int]) -> None:
+        with piece[0].open("rb") as file:
+            os.pread(file.fileno(), piece_bytes, piece[1])
+
+    with ThreadPoolExecutor() as pool:
+        list(
+            pool.map(
+                read, ((path, at) for path in paths for at in range(0, path.stat().st_size, piece_bytes))
+            )
+        )
+
+
 @dataclass(frozen=True)
 class Catalogue:
-    """Writes each workload when it is first asked for. `scale` shrinks datasets, and batches to fit."""
+    """Gives workloads that are written and in memory. `scale` shrinks datasets, and batches to fit."""
 
     folder: Path
     scale: float
@@ -166,4 +183,9 @@ class Catalogue:
             full, folder=self.folder, samples=samples, batch_size=min(full.batch_size, samples // 8)
         )
         workload.write()
+        _cache(
+            list(workload.paths.values())
+            if isinstance(workload, Arrays)
+            else [path for path, _ in workload.files()]
+        )
         return workload
