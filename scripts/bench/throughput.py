@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import importlib.util
 import itertools
 import statistics
@@ -113,7 +114,7 @@ def python_dataset(name: str, bench: Bench) -> Rows:
 
 
 def table(bench: Bench) -> Rows:
-    """loaderd is asked for the next gather before the last is taken."""
+    """loaderd is asked for two more gathers before one is taken."""
     workload = bench.data.get("table")
 
     def id_sets() -> list[torch.Tensor]:
@@ -121,8 +122,11 @@ def table(bench: Bench) -> Rows:
 
     def gathers(sets: list[torch.Tensor]) -> Batches:
         features = loaderd.Table(workload.paths, max_rows=workload.batch_size, device=bench.device)
-        for pending, _ in itertools.pairwise(map(features.gather, itertools.cycle(sets))):
-            yield pending.result()
+        asked = map(features.gather, itertools.cycle(sets))
+        ahead = collections.deque(itertools.islice(asked, 2))
+        for pending in asked:
+            ahead.append(pending)
+            yield ahead.popleft().result()
 
     def trial() -> Result:
         start_daemon(bench.data.folder)
