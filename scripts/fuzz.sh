@@ -12,7 +12,7 @@ export TMPDIR UBSAN_OPTIONS=print_stacktrace=1
 trap 'rm -rf "$TMPDIR"' EXIT
 
 run() {
-    local log=$folder/$1.log status=0 TIMEFORMAT='%0R s, CPU %0U + %0S s' times
+    local log=$folder/$1.log status=0 TIMEFORMAT='%0R s, CPU %1U s user and %1S s system' times
     mkdir -p "$folder/corpus/$1" "$folder/findings"
     times=$({ time "$folder/fuzz-$1" -max_total_time="$seconds" -timeout=60 -max_len=16384 \
         -entropic_scale_per_exec_time=1 -dict="$folder/seeds/words" -len_control=100 -print_funcs=0 \
