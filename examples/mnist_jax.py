@@ -56,6 +56,8 @@ weights = [jnp.asarray(random.normal(0, 0.02, shape), jnp.float32) for shape in 
 for epoch in range(args.epochs):
     for image, label in train:
         weights = step(weights, image, label, 0.3 * (1 - epoch / args.epochs))
+        if jax.default_backend() == "cpu":
+            weights[0].block_until_ready()  # Its collectives can deadlock when many steps are queued.
 
     hits: list[bool] = []
     for batch in test:
