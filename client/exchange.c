@@ -197,6 +197,8 @@ int exchange_connect(const char *socket, enum exchange_owner owner, struct waite
         rc = greet(out, waiter, deadline_ns, err);
     if (rc == -ETIMEDOUT)
         patience_exhausted(socket, silence_s, err);
+    if (rc == -ECONNRESET)
+        error_write(err, rc, "%s: %s", socket, err->text);
     if (rc < 0)
         connection_close(out);
     return rc;
