@@ -82,7 +82,7 @@ def disk_bytes(pid: int) -> int:
 
 def epoch_seconds(build: Path, spec: dict[str, object], steps: int) -> float:
     """From before the open until the last batch, so that no read goes untimed."""
-    library = ctypes.CDLL(str(build / "libloaderd.so"))
+    library = ctypes.CDLL(str(build / "libloaderd.so.0"))
     library.loaderd_error.restype = ctypes.c_char_p
     stream, batch = ctypes.c_void_p(), ctypes.c_void_p()
 
