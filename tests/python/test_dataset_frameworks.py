@@ -81,7 +81,7 @@ def test_a_tensor_that_is_no_host_array_is_refused(tensor, words):
 def test_jax_gets_narrowed_samples_and_many_gathers(device):
     pytest.importorskip("jax")
     options = {"framework": "jax", "device": device}
-    with load(8, lambda i: (i / 3, 2**31 - 5 + i), batch_size=4, num_workers=2, **options) as loader:
+    with load(8, lambda i: (i / 3, 2**31 - 5 + i % 6), batch_size=4, num_workers=2, **options) as loader:
         batches = iter(loader)
         thirds, wholes = next(batches)
         assert_same(host(thirds), np.float32(np.arange(4) / 3))
