@@ -12,10 +12,6 @@
 #include "daemon/machine.h"
 #include "daemon/source/residency.h"
 
-#ifndef MADV_POPULATE_READ
-#define MADV_POPULATE_READ 22 /* Linux 5.14; older kernels refuse it, and faults do the work. */
-#endif
-
 #define BUCKET_BITS 14
 #define PREPARED_MAX_BITS (8 * MIB) /* Covers 1 TiB. What lies beyond is prepared at every read. */
 

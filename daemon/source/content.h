@@ -5,6 +5,11 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/mman.h>
+
+#ifndef MADV_POPULATE_READ
+#define MADV_POPULATE_READ 22 /* Linux 5.14; older kernels refuse it, and faults do the work. */
+#endif
 
 /* A range this long is worth a system call before its first read. */
 #define CONTENT_PREPARE_BYTES (UINT64_C(128) << 10)

@@ -9,10 +9,6 @@
 #include "common/util.h"
 #include "daemon/budget.h"
 
-#ifndef MADV_POPULATE_READ
-#define MADV_POPULATE_READ 22
-#endif
-
 #define BUCKET_COUNT 1024
 
 struct pin {
