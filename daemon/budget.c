@@ -19,3 +19,7 @@ bool budget_reserve(struct budget *budget, uint64_t bytes) {
 void budget_return(struct budget *budget, uint64_t bytes) {
     atomic_fetch_sub(&budget->used_bytes, bytes);
 }
+
+void budget_exchange(struct budget *budget, uint64_t old_bytes, uint64_t new_bytes) {
+    atomic_fetch_add(&budget->used_bytes, new_bytes - old_bytes);
+}

@@ -16,3 +16,6 @@ extern struct budget pin_budget;  /* Datasets pinned in place, for the direct ro
 void budget_set_limit(struct budget *budget, uint64_t limit_bytes);
 bool budget_reserve(struct budget *budget, uint64_t bytes);
 void budget_return(struct budget *budget, uint64_t bytes);
+
+/* Changes the size of a reservation, whatever the limit. */
+void budget_exchange(struct budget *budget, uint64_t old_bytes, uint64_t new_bytes);

@@ -91,3 +91,13 @@ uint32_t machine_cpu_count(void) {
                                                                      : sysconf(_SC_NPROCESSORS_ONLN);
     return (uint32_t)min_u64(count > 0 ? (uint64_t)count : 1, cgroup_cpu_count(""));
 }
+
+/* Other makers' third-level caches each serve a few cores only. */
+uint64_t machine_cache_bytes(void) {
+#ifdef __x86_64__
+    long bytes = __builtin_cpu_is("intel") ? sysconf(_SC_LEVEL3_CACHE_SIZE) : 0;
+    return bytes > 0 ? (uint64_t)bytes : 0;
+#else
+    return 0;
+#endif
+}

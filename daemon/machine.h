@@ -9,6 +9,9 @@ uint64_t machine_memory_bytes(void);
 /* The processors that the affinity allows, or the tightest cgroup quota, rounded up, if that is less. */
 uint32_t machine_cpu_count(void);
 
+/* The cache that all cores of a processor share; 0 if there is none, or none is known. */
+uint64_t machine_cache_bytes(void);
+
 /* Those limits, with /proc and /sys taken from below `root`. UINT64_MAX means none. */
 uint64_t cgroup_memory_bytes(const char *root);
 uint64_t cgroup_cpu_count(const char *root);

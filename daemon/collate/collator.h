@@ -48,12 +48,19 @@ void collate_scratch_destroy(struct collate_scratch *scratch); /* Takes NULL. */
  */
 void collate_scratch_reading(struct collate_scratch *scratch, char *path, size_t path_bytes);
 
+/* It only chooses the kind of stores. */
+enum collate_target {
+    COLLATE_FOR_CPU,
+    COLLATE_FOR_GPU,  /* No processor will read the rows soon, so stores may bypass the cache. */
+    COLLATE_IN_CACHE, /* The memory is used over and over, and should stay in the cache. */
+};
+
 struct collate_task {
     uint64_t rows;           /* At most COLLATE_MAX_ROWS. */
     const uint64_t *indices; /* Each row's sample, all in range. */
     const uint64_t *keys;    /* Each row's random key, from seed, epoch and position. */
     uint8_t *const *out;     /* For each field, the place of the first row; NULL leaves the field out. */
-    bool for_gpu;            /* No processor will read the rows soon, so stores may bypass the cache. */
+    enum collate_target target;
 };
 
 /* Any number of threads at once. On success every row is written, visible to other processors and to the

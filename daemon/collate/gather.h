@@ -3,9 +3,10 @@
 
 #include "daemon/source/reader.h"
 
-/* Ordinary stores, for rows that a processor is about to read. */
-gather_fn gather_cached;
+struct gathers {
+    gather_fn *cached;    /* Ordinary stores, for rows that are about to be read from the cache. */
+    gather_fn *streaming; /* Past the cache, which saves reading each line before it is overwritten. */
+};
 
-/* The gathers that this processor can run, best first and gather_cached last; ends with NULL. The others
- * store past the cache, which saves reading each line before it is overwritten. */
-gather_fn *const *gather_supported(void);
+/* Those that this processor can run, best first; ends with zeros. */
+const struct gathers *gather_supported(void);

@@ -112,7 +112,7 @@ static int filling_convert(struct filling *filling, uint8_t *out) {
                       scratch->extents);
     for (uint64_t done = 0, staged_bytes; done < task->rows * type->bytes; done += staged_bytes) {
         staged_bytes = STAGE_BYTES;
-        int rc = filling_gather(filling, done, scratch->stage, &staged_bytes, gather_cached);
+        int rc = filling_gather(filling, done, scratch->stage, &staged_bytes, gather_supported()->cached);
         if (rc < 0)
             return rc;
         uint64_t good_bytes =
@@ -125,15 +125,20 @@ static int filling_convert(struct filling *filling, uint8_t *out) {
     return 0;
 }
 
+static gather_fn *gather_choose(const struct recipe *recipe, const struct collate_task *task) {
+    bool streaming = task->target == COLLATE_FOR_GPU ||
+                     (task->target == COLLATE_FOR_CPU && recipe->stored.bytes >= UNCACHED_ROW_BYTES);
+    return streaming ? gather_supported()->streaming : gather_supported()->cached;
+}
+
 int rows_fill(const struct recipe *recipe, struct collate_scratch *scratch, struct collate_task *task,
               uint8_t *out, stretch_fn *supply, struct error *err) {
     struct filling filling = {recipe, scratch, task, supply, err, false};
     if (!recipe->stored.bytes)
         return 0;
     uint64_t bytes = UINT64_MAX;
-    bool streaming = task->for_gpu || recipe->stored.bytes >= UNCACHED_ROW_BYTES;
     int rc = recipe->field->dtype == recipe->stored.dtype
-                 ? filling_gather(&filling, 0, out, &bytes, streaming ? gather_supported()[0] : gather_cached)
+                 ? filling_gather(&filling, 0, out, &bytes, gather_choose(recipe, task))
                  : filling_convert(&filling, out);
     return rc == 0 && filling.met_bad ? -EBADMSG : rc;
 }

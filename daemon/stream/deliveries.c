@@ -4,9 +4,6 @@
 
 #include "common/util.h"
 
-/* Copies smaller than this reach less than half of the link's rate. */
-#define EARLY_COPY_BYTES (256 * KIB)
-
 /* The sizes are fixed at create. Each task writes only its own entries. */
 struct deliveries {
     const struct supply *supply;
@@ -25,8 +22,7 @@ int deliveries_create(const struct supply *supply, struct deliveries **out, stru
     if (!deliveries)
         return error_no_memory(err);
     deliveries->supply = supply;
-    deliveries->slice_tasks =
-        div_up(layout->slice_rows, task_rows_choose(supply, routes_current(supply->routes)));
+    deliveries->slice_tasks = div_up(layout->slice_rows, routes_current(supply->routes)->plan.task_rows);
     deliveries->direct_most = routes_candidates(supply->routes);
     deliveries->shard_copies =
         deliveries->slice_tasks * layout->field_count + layout->slice_rows * deliveries->direct_most;
@@ -59,27 +55,34 @@ static const struct file **row_files(const struct deliveries *deliveries, uint32
     return &deliveries->files[run * layout->slice_rows];
 }
 
+/* Two copies become one where only padding lies between them, on both sides. `next` starts a field. */
+static bool copy_extend(struct copy *copy, const struct copy *next) {
+    uint64_t distance = next->to_bytes - copy->to_bytes;
+    if (distance - copy->bytes >= PROTO_ALIGN_BYTES ||
+        (uintptr_t)next->from - (uintptr_t)copy->from != distance)
+        return false;
+    copy->bytes = distance + next->bytes;
+    return true;
+}
+
 /* `to_bytes` is where the slot starts in the shard's ring. */
 static size_t staged_copies(const struct supply *supply, const struct task *task, bool ends_slice,
                             uint64_t to_bytes, struct copy *copies) {
     const struct layout *layout = &supply->layout;
     size_t count = 0;
     for (uint32_t field = 0; field < layout->field_count; field++) {
-        uint64_t row_bytes = layout->fields[field].row_bytes;
-        bool early = row_bytes * task->usual_rows >= EARLY_COPY_BYTES;
-        uint64_t offset = layout_offset(layout, field, early ? task->first_row : 0);
-        uint64_t bytes = row_bytes * (early ? task->rows : ends_slice ? task->part.rows : 0);
+        bool early = task->routes->plan.early[field];
+        uint64_t first_row = early ? task->first_row : 0;
+        uint64_t bytes = layout->fields[field].row_bytes * (early        ? task->rows
+                                                            : ends_slice ? task->part.rows
+                                                                         : 0);
         if (bytes == 0 || task->routes->direct[field])
             continue;
-        const uint8_t *from = route_staging(task->routes, task->slot, task->slice, field) +
-                              (offset - layout->field_offsets[field]);
-        /* Two copies become one where only a field's padding lies between them. */
-        struct copy *last = count ? &copies[count - 1] : NULL;
-        if (last && offset == layout->field_offsets[field] &&
-            round_up(last->to_bytes - to_bytes + last->bytes, PROTO_ALIGN_BYTES) == offset)
-            last->bytes = to_bytes + offset + bytes - last->to_bytes;
-        else
-            copies[count++] = (struct copy){.from = from, .to_bytes = to_bytes + offset, .bytes = bytes};
+        struct copy copy = {.from = task_staging(supply, task, field, first_row),
+                            .to_bytes = to_bytes + layout_offset(layout, field, first_row),
+                            .bytes = bytes};
+        if (count == 0 || first_row != 0 || !copy_extend(&copies[count - 1], &copy))
+            copies[count++] = copy;
     }
     return count;
 }
@@ -123,6 +126,7 @@ struct delivery *deliveries_plan(struct deliveries *deliveries, const struct tas
     if (count == 0)
         return NULL;
     struct delivery *delivery = &deliveries->all[place * deliveries->slice_tasks + task->number];
+    delivery->tray = task->tray;
     delivery->transfer = (struct transfer){.ring = shard->ring, .copies = copies, .copy_count = count};
     return delivery;
 }

@@ -6,7 +6,8 @@
 /* One task's copies to one shard. */
 struct delivery {
     struct transfer transfer;
-    void *user; /* This and `transfer.done` are the caller's to set. */
+    struct tray tray; /* The task's. */
+    void *user;       /* This and `transfer.done` are the caller's to set. */
 };
 
 struct deliveries;

@@ -61,7 +61,6 @@ int feed_create(const json_t *options, const struct rings *rings, struct feed **
         return error_set(err, -EINVAL,
                          "\"feed.token\" must have 1 to %zu bytes; leave \"feed\" to the Loader",
                          sizeof(struct proto_worker) - 1);
-    assert(rings->staging.fd >= 0);
     struct feed *feed = calloc(1, sizeof *feed);
     if (!feed)
         return error_no_memory(err);
@@ -145,8 +144,7 @@ uint32_t feed_concurrency(const struct feed *feed) {
     return feed->worker_count * REQUESTS_A_WORKER;
 }
 
-uint64_t feed_task_rows(const struct feed *feed) {
-    const struct layout *layout = feed->rings->layout;
+uint64_t feed_task_rows(const struct feed *feed, const struct layout *layout) {
     uint64_t share = min_u64(layout->slot_rows / feed->worker_count, PROTO_TASK_ROWS);
     return max_u64(min_u64(share, MOST_TASK_BYTES / max_u64(layout->row_bytes, 1)), 1);
 }

@@ -8,7 +8,7 @@
 struct feed;
 
 /* `options` is the spec's "feed": a "token", and how many "workers" will present it. The rings must outlive
- * the feed, and their staging memory must be shared. */
+ * the feed, and by the first fill their staging memory must be there and shared. */
 int feed_create(const json_t *options, const struct rings *rings, struct feed **out, struct error *err);
 
 /* Hangs up on the workers, so that every feed_fill, now or later, gives -ECANCELED. Takes NULL. */
@@ -24,7 +24,7 @@ int feed_adopt(const char *token, int socket, struct error *err);
 uint32_t feed_concurrency(const struct feed *feed);
 
 /* The rows of a task, so that all workers share a batch. */
-uint64_t feed_task_rows(const struct feed *feed);
+uint64_t feed_task_rows(const struct feed *feed, const struct layout *layout);
 
 /* As collator_fill, for every field, with `task->out` in the staging memory. It waits for as long as there is
  * no worker. A sample that keeps killing its worker counts as one that does not decode. */

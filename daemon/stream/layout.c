@@ -11,6 +11,12 @@
  */
 #define MAX_FIELD_BYTES (UINT64_C(1) << 42)
 
+uint64_t layout_append(uint64_t *used_bytes, uint64_t bytes) {
+    uint64_t offset = *used_bytes;
+    *used_bytes += round_up(bytes, PROTO_ALIGN_BYTES);
+    return offset;
+}
+
 int layout_plan(struct layout *layout, const struct spec *spec, const struct field *fields,
                 uint32_t field_count, struct error *err) {
     uint64_t slot_rows = spec->global_rows / spec->world;
@@ -25,8 +31,8 @@ int layout_plan(struct layout *layout, const struct spec *spec, const struct fie
                              "field \"%s\": %" PRIu64 " rows of %s are over %s; lower batch_size",
                              fields[i].name, slot_rows, text_size(fields[i].row_bytes).text,
                              text_size(MAX_FIELD_BYTES).text);
-        layout->field_offsets[i] = layout->slice_bytes;
-        layout->slice_bytes += round_up(fields[i].row_bytes * layout->slice_rows, PROTO_ALIGN_BYTES);
+        layout->field_offsets[i] =
+            layout_append(&layout->slice_bytes, fields[i].row_bytes * layout->slice_rows);
         layout->row_bytes += fields[i].row_bytes;
     }
     layout->slot_bytes = layout->slice_bytes * layout->slice_count;

@@ -13,6 +13,9 @@ struct layout {
     uint64_t slice_bytes, slot_bytes;
 };
 
+/* Puts an array after those that take `*used_bytes`, keeping all aligned, and gives its offset. */
+uint64_t layout_append(uint64_t *used_bytes, uint64_t bytes);
+
 /* `fields` must outlive the layout. */
 int layout_plan(struct layout *layout, const struct spec *spec, const struct field *fields,
                 uint32_t field_count, struct error *err);

@@ -26,6 +26,7 @@ struct pipeline {
     uint32_t generation, priority;
     uint64_t in_flight;     /* Tasks and transfers. */
     uint64_t tasks_to_post; /* Begun, and not yet asked of the pool. */
+    uint64_t tasks_posted;  /* Asked of it, and not yet started. */
     bool running;           /* From start until failure or destroy. */
     bool publishing, failed;
     const struct slot *first_failed; /* In the queue; `failure` is its error. */
@@ -56,6 +57,15 @@ static void meter_update(struct pipeline *pipeline) {
     }
 }
 
+/* No more than there are trays for. Whatever holds a tray ends in work_schedule, which posts the rest. */
+static void tasks_post(struct pipeline *pipeline) {
+    uint64_t room = trays_room(&pipeline->slots.trays, &routes_current(pipeline->supply->routes)->plan);
+    uint64_t count = min_u64(pipeline->tasks_to_post, room - min_u64(pipeline->tasks_posted, room));
+    pipeline->tasks_to_post -= count;
+    pipeline->tasks_posted += count;
+    pool_post(&pipeline->lane, count);
+}
+
 /* Follows every change: gives free slots their steps and asks for workers. The cursor runs on into the next
  * epoch, so there is no stall between two. */
 static void work_schedule(struct pipeline *pipeline) {
@@ -67,8 +77,7 @@ static void work_schedule(struct pipeline *pipeline) {
         pipeline->tasks_to_post += slot_begin(slot, &step);
     }
     meter_update(pipeline);
-    pool_post(&pipeline->lane, pipeline->tasks_to_post);
-    pipeline->tasks_to_post = 0;
+    tasks_post(pipeline);
 }
 
 static struct proto_ready batch_hand_over(struct pipeline *pipeline, struct slot *slot) {
@@ -120,7 +129,9 @@ static void slot_fail(struct pipeline *pipeline, struct slot *slot, const struct
 }
 
 /* After a task or a transfer has ended. Once the lock is let go, the pipeline may be gone. */
-static void work_end_and_unlock(struct pipeline *pipeline, struct slot *slot, const struct error *err) {
+static void work_end_and_unlock(struct pipeline *pipeline, struct slot *slot, const struct tray *tray,
+                                const struct error *err) {
+    trays_release(&pipeline->slots.trays, tray);
     if (err)
         slot_fail(pipeline, slot, err);
     if (!slot->queued && !slot_in_flight(slot))
@@ -134,11 +145,12 @@ static void work_end_and_unlock(struct pipeline *pipeline, struct slot *slot, co
 }
 
 static void delivery_done(struct transfer *transfer, const struct error *err) {
-    struct slot *slot = CONTAINER_OF(transfer, struct delivery, transfer)->user;
+    struct delivery *delivery = CONTAINER_OF(transfer, struct delivery, transfer);
+    struct slot *slot = delivery->user;
     struct pipeline *pipeline = CONTAINER_OF(slot->all, struct pipeline, slots);
     pthread_mutex_lock(&pipeline->lock);
     slot->transfers--;
-    work_end_and_unlock(pipeline, slot, err);
+    work_end_and_unlock(pipeline, slot, &delivery->tray, err);
 }
 
 static void task_deliver(struct pipeline *pipeline, struct slot *slot, const struct task *task,
@@ -153,6 +165,7 @@ static void task_deliver(struct pipeline *pipeline, struct slot *slot, const str
         delivery->user = slot;
         delivery->transfer.done = delivery_done;
         pthread_mutex_lock(&pipeline->lock);
+        trays_hold(&pipeline->slots.trays, &task->tray);
         slot->transfers++;
         pipeline->in_flight++;
         pthread_mutex_unlock(&pipeline->lock);
@@ -173,9 +186,12 @@ static int task_do(struct pipeline *pipeline, struct slot *slot, const struct ta
 static void task_run(struct pool_lane *lane, struct collate_scratch *scratch) {
     struct pipeline *pipeline = CONTAINER_OF(lane, struct pipeline, lane);
     struct task task;
-    bool verifies;
+    bool verifies, starved = false;
     pthread_mutex_lock(&pipeline->lock);
-    struct slot *slot = pipeline->running ? slots_take_task(&pipeline->slots, &task, &verifies) : NULL;
+    struct slot *slot =
+        pipeline->running ? slots_take_task(&pipeline->slots, &task, &verifies, &starved) : NULL;
+    pipeline->tasks_posted--;
+    pipeline->tasks_to_post += starved;
     pipeline->in_flight += slot != NULL;
     pthread_mutex_unlock(&pipeline->lock);
     if (!slot)
@@ -192,7 +208,7 @@ static void task_run(struct pool_lane *lane, struct collate_scratch *scratch) {
     pipeline->meter.now.task_ns += task_ns;
     pipeline->meter.now.storage_ns += reader_storage_ns(scratch->reader) - storage_before_ns;
     slot->tasks_running--;
-    work_end_and_unlock(pipeline, slot, rc ? &err : NULL);
+    work_end_and_unlock(pipeline, slot, &task.tray, rc ? &err : NULL);
 }
 
 int pipeline_create(const struct supply *supply, const struct pipeline_events *events, struct pipeline **out,
@@ -285,6 +301,7 @@ int pipeline_seek(struct pipeline *pipeline, const struct proto_seek *seek) {
         return -EPROTO;
     pthread_mutex_lock(&pipeline->lock);
     slots_abandon(&pipeline->slots);
+    pipeline->tasks_to_post = 0;
     pthread_cond_signal(&pipeline->work_ended); /* pipeline_await_routes may be waiting for a dropped task. */
     pipeline->first_failed = NULL;
     pipeline->generation = seek->generation;

@@ -41,25 +41,42 @@ static int devices_acquire(struct rings *rings, const struct spec *spec, const s
     return 0;
 }
 
+void rings_plan_staging(const struct rings *rings, const struct column *const *direct,
+                        struct staging_plan *out) {
+    struct staging_terms terms = {.layout = rings->layout,
+                                  .task_size = rings->task_size,
+                                  .slot_count = rings->slot_count,
+                                  .on_host = rings->on_host};
+    staging_plan(out, &terms, direct);
+}
+
+static void slice_place(const struct rings *rings, const struct staging_plan *plan, uint32_t slice,
+                        uint8_t *base) {
+    const struct place *place = rings->places[slice];
+    for (uint32_t slot = 0; place && slot < rings->slot_count; slot++)
+        topology_move(place, base + staging_slot_offset(plan, slot, slice), plan->slice_bytes);
+    for (uint32_t tray = 0; place && tray < plan->tray_count; tray++)
+        topology_move(place, base + staging_tray_offset(plan, tray, slice), plan->tray_bytes);
+}
+
 /* Pages land on the node of the thread that first touches them. Those of other nodes' slices are then moved.
  */
-static int staging_create(const struct rings *rings, uint64_t slice_bytes, bool shared,
+static int staging_create(const struct rings *rings, const struct staging_plan *plan, bool shared,
                           struct host_memory *out, struct error *err) {
-    uint32_t slices = rings->layout->slice_count;
     topology_enter(rings->places[0]);
-    int rc = host_memory_create(out, slice_bytes * slices * rings->slot_count, shared, err);
+    int rc = host_memory_create(out, plan->bytes, shared, err);
     topology_enter(NULL);
-    for (uint32_t i = 0; rc == 0 && i < slices * rings->slot_count; i++)
-        if (rings->places[i % slices])
-            topology_move(rings->places[i % slices], out->base + i * slice_bytes, slice_bytes);
+    for (uint32_t slice = 0; rc == 0 && slice < plan->slice_count; slice++)
+        slice_place(rings, plan, slice, out->base);
     return rc;
 }
 
 static int host_reserve(struct rings *rings, const struct spec *spec, struct error *err) {
     const struct layout *layout = rings->layout;
     uint64_t shared_bytes = proto_slot_offset(layout->slot_rows, rings->slot_count);
-    uint64_t bytes =
-        shared_bytes + round_up(max_u64(layout->slot_bytes * rings->slot_count, 1), (uint64_t)getpagesize());
+    struct staging_plan plan;
+    rings_plan_staging(rings, NULL, &plan);
+    uint64_t bytes = shared_bytes + round_up(max_u64(plan.bytes, 1), (uint64_t)getpagesize());
     if (!budget_reserve(&host_budget, bytes))
         return error_set(err, -ENOMEM,
                          "%" PRIu32
@@ -70,9 +87,7 @@ static int host_reserve(struct rings *rings, const struct spec *spec, struct err
                          text_size(atomic_load(&host_budget.used_bytes)).text);
     rings->reserved_bytes = bytes;
     int rc = host_memory_create(&rings->shared, shared_bytes, true, err);
-    return rc ? rc
-              : staging_create(rings, layout->slice_bytes, rings->on_host || spec->feed, &rings->staging,
-                               err);
+    return rc ? rc : staging_create(rings, &plan, rings->on_host || spec->feed, &rings->staging, err);
 }
 
 static int memory_reserve(struct rings *rings, const struct spec *spec, uint32_t slot_count,
@@ -112,8 +127,9 @@ static void memory_release(struct rings *rings) {
 }
 
 int rings_reserve(struct rings *rings, const struct spec *spec, const struct proto_gpus *gpus,
-                  const struct layout *layout, struct error *err) {
+                  const struct layout *layout, struct task_size task_size, struct error *err) {
     rings->layout = layout;
+    rings->task_size = task_size;
     int rc = devices_acquire(rings, spec, gpus, err);
     if (rc)
         return rc;
@@ -132,10 +148,11 @@ int rings_reserve(struct rings *rings, const struct spec *spec, const struct pro
     return rc;
 }
 
-/* The budget is not asked: for a moment the stream holds both, and then far less than before. */
-int rings_prepare_staging(struct rings *rings, uint64_t slice_bytes, struct host_memory *out,
+/* The budget is not asked: for a moment the stream holds both, and then about as much as before, or far less.
+ */
+int rings_prepare_staging(struct rings *rings, const struct staging_plan *plan, struct host_memory *out,
                           struct error *err) {
-    if (staging_create(rings, slice_bytes, false, out, err) == 0 &&
+    if (staging_create(rings, plan, false, out, err) == 0 &&
         device_pin(rings->first_gpu, out->base, out->bytes, err) == 0)
         return 0;
     host_memory_destroy(out);
@@ -143,12 +160,12 @@ int rings_prepare_staging(struct rings *rings, uint64_t slice_bytes, struct host
 }
 
 void rings_restage(struct rings *rings, const struct host_memory *prepared) {
-    uint64_t saved_bytes = rings->staging.bytes - prepared->bytes;
+    uint64_t old_bytes = rings->staging.bytes;
     device_unpin(rings->first_gpu, rings->staging.base, rings->staging.bytes);
     host_memory_destroy(&rings->staging);
     rings->staging = *prepared;
-    rings->reserved_bytes -= saved_bytes;
-    budget_return(&host_budget, saved_bytes);
+    rings->reserved_bytes += prepared->bytes - old_bytes;
+    budget_exchange(&host_budget, old_bytes, prepared->bytes);
 }
 
 void rings_release(struct rings *rings) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/device/device.h"
-#include "daemon/stream/layout.h"
+#include "daemon/stream/staging.h"
 
 struct shard {
     struct device *device;
@@ -15,10 +15,11 @@ struct shard {
 /* All zeros is empty. Fixed between reserve and release, but for what rings_restage changes. */
 struct rings {
     const struct layout *layout;
+    struct task_size task_size;
     uint32_t slot_count, shard_count;
     struct shard shards[PROTO_MAX_SHARDS];
     struct host_memory shared;                    /* Memory 0 of the protocol. */
-    struct host_memory staging;                   /* The slots, end to end; see struct route_map. */
+    struct host_memory staging;                   /* Laid out by a staging_plan. */
     _Atomic uint64_t reserved_bytes;              /* Of the host budget. Others only report it. */
     struct device *first_gpu;                     /* NULL if every shard is on the host. */
     bool on_host;                                 /* Some shard is. */
@@ -29,14 +30,18 @@ struct rings {
 
 /* Where the spec leaves `prefetch` open and memory is short, it settles for a shallower ring. */
 int rings_reserve(struct rings *rings, const struct spec *spec, const struct proto_gpus *gpus,
-                  const struct layout *layout, struct error *err);
+                  const struct layout *layout, struct task_size task_size, struct error *err);
 
 /* No transfer may be in flight. */
 void rings_release(struct rings *rings);
 
-/* Smaller staging memory for when fields go direct: pinned, with slices of `slice_bytes`. The rings must be
- * pinned and not shared. Only the thread that reserved them may call these two. */
-int rings_prepare_staging(struct rings *rings, uint64_t slice_bytes, struct host_memory *out,
+/* The plan of the staging memory if these fields go direct. At first none does. */
+void rings_plan_staging(const struct rings *rings, const struct column *const *direct,
+                        struct staging_plan *out);
+
+/* Pinned staging memory for a later plan. The rings must be pinned and not shared. Only the thread that
+ * reserved them may call these two. */
+int rings_prepare_staging(struct rings *rings, const struct staging_plan *plan, struct host_memory *out,
                           struct error *err);
 /* Frees the staging memory, which nothing may use any more, and takes over `prepared` in its place. */
 void rings_restage(struct rings *rings, const struct host_memory *prepared);

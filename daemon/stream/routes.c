@@ -57,17 +57,6 @@ static const char *field_obstacle(const struct spec *spec, const struct rings *r
     return field->row_bytes < LEAST_DIRECT_ROW_BYTES ? "its rows are under 64 KiB" : NULL;
 }
 
-static void map_lay_out(struct route_map *map, const struct layout *layout) {
-    for (uint32_t i = 0; i < layout->field_count; i++) {
-        uint64_t row_bytes = map->direct[i] ? 0 : layout->fields[i].row_bytes;
-        map->direct_count += map->direct[i] != NULL;
-        map->staged_row_bytes += row_bytes;
-        map->field_offsets[i] = map->slice_bytes;
-        map->slice_bytes += round_up(row_bytes * layout->slice_rows, PROTO_ALIGN_BYTES);
-    }
-    map->slot_bytes = map->slice_bytes * layout->slice_count;
-}
-
 int routes_create(const struct spec *spec, const struct collator *collator, struct rings *rings,
                   const struct proto_gpus *gpus, struct routes **out, struct error *err) {
     const struct layout *layout = rings->layout;
@@ -78,7 +67,7 @@ int routes_create(const struct spec *spec, const struct collator *collator, stru
         free(staged);
         return error_no_memory(err);
     }
-    map_lay_out(&staged->map, layout);
+    rings_plan_staging(rings, NULL, &staged->map.plan);
     staged->map.staging = rings->staging.base;
     atomic_init(&routes->current, staged);
     pthread_mutex_init(&routes->lock, NULL);
@@ -184,10 +173,12 @@ static int map_replace(struct routes *routes, struct host_memory *staging, struc
     struct map_link *link = calloc(1, sizeof *link);
     if (!link)
         return error_no_memory(err);
-    for (uint32_t i = 0; i < routes->layout->field_count; i++)
+    for (uint32_t i = 0; i < routes->layout->field_count; i++) {
         link->map.direct[i] = routes->fields[i].pins ? routes->fields[i].column : NULL;
-    map_lay_out(&link->map, routes->layout);
-    int rc = rings_prepare_staging(routes->rings, link->map.slice_bytes, staging, err);
+        link->map.direct_count += link->map.direct[i] != NULL;
+    }
+    rings_plan_staging(routes->rings, link->map.direct, &link->map.plan);
+    int rc = rings_prepare_staging(routes->rings, &link->map.plan, staging, err);
     if (rc) {
         free(link);
         return rc;

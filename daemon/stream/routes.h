@@ -8,17 +8,9 @@
 struct route_map {
     const struct column *direct[PROTO_MAX_FIELDS]; /* NULL for a staged field. */
     uint32_t direct_count;
-    uint64_t staged_row_bytes;
-    /* The staging memory is laid out as the shards are, but without the direct fields. */
+    struct staging_plan plan;
     uint8_t *staging;
-    uint64_t slot_bytes, slice_bytes, field_offsets[PROTO_MAX_FIELDS];
 };
-
-/* Where a staged field of a slice starts. */
-static inline uint8_t *route_staging(const struct route_map *map, uint32_t slot, uint32_t slice,
-                                     uint32_t field) {
-    return map->staging + slot * map->slot_bytes + slice * map->slice_bytes + map->field_offsets[field];
-}
 
 struct routes;
 

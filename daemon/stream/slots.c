@@ -37,7 +37,6 @@ uint64_t slot_begin(struct slot *slot, const struct step *step) {
     const struct supply *supply = slot->all->supply;
     slot->model.step = *step;
     slot->model.routes = routes_current(supply->routes);
-    slot->model.usual_rows = task_rows_choose(supply, slot->model.routes);
     slot->rows = 0;
     slot->slice_tasks = 1;
 
@@ -51,7 +50,7 @@ uint64_t slot_begin(struct slot *slot, const struct step *step) {
         struct step_slice part = step_slice(&supply->plan, step, slice);
         header->slices[slice] = (struct proto_slice){supply_first_record(supply, &part, slice), part.rows};
         slot->rows += part.rows;
-        slot->slice_tasks = max_u64(slot->slice_tasks, div_up(part.rows, slot->model.usual_rows));
+        slot->slice_tasks = max_u64(slot->slice_tasks, div_up(part.rows, slot->model.routes->plan.task_rows));
     }
     for (uint32_t slice = 0; slice < supply->plan.slices; slice++)
         slot->slice_tasks_left[slice] = slot->slice_tasks;
@@ -70,7 +69,21 @@ bool slot_awaits_check(const struct slot *slot) {
            !slot_in_flight(slot);
 }
 
-struct slot *slots_take_task(struct slots *slots, struct task *task, bool *verifies) {
+/* Slices take turns, so that the links of several GPUs are busy at once. */
+static bool slot_issue_task(struct slot *slot, struct task *task) {
+    const struct step_plan *plan = &slot->all->supply->plan;
+    const struct staging_plan *staging = &task->routes->plan;
+    task->slice = (uint32_t)(slot->tasks_issued % plan->slices);
+    if (!trays_take(&slot->all->trays, staging, task->slice, &task->tray))
+        return false;
+    task->number = slot->tasks_issued++ / plan->slices;
+    task->part = step_slice(plan, &task->step, task->slice);
+    task->first_row = min_u64(task->number * staging->task_rows, task->part.rows);
+    task->rows = min_u64(staging->task_rows, task->part.rows - task->first_row);
+    return true;
+}
+
+struct slot *slots_take_task(struct slots *slots, struct task *task, bool *verifies, bool *starved) {
     struct slot *slot;
     TAILQ_FOREACH (slot, &slots->queue, link)
         if (slot_has_tasks(slot) || slot_awaits_check(slot))
@@ -79,18 +92,12 @@ struct slot *slots_take_task(struct slots *slots, struct task *task, bool *verif
         return NULL;
     *task = slot->model;
     *verifies = !slot_has_tasks(slot);
-    slot->tasks_running++;
-    if (*verifies) {
+    *starved = !*verifies && !slot_issue_task(slot, task);
+    if (*starved)
+        return NULL;
+    if (*verifies)
         slot->unverified = false;
-        return slot;
-    }
-    /* Slices take turns, so that the links of several GPUs are busy at once. */
-    const struct step_plan *plan = &slots->supply->plan;
-    task->slice = (uint32_t)(slot->tasks_issued % plan->slices);
-    task->number = slot->tasks_issued++ / plan->slices;
-    task->part = step_slice(plan, &task->step, task->slice);
-    task->first_row = min_u64(task->number * task->usual_rows, task->part.rows);
-    task->rows = min_u64(task->usual_rows, task->part.rows - task->first_row);
+    slot->tasks_running++;
     return slot;
 }
 
@@ -130,5 +137,8 @@ enum stage slots_stage(const struct slots *slots) {
     const struct slot *slot = TAILQ_FIRST(&slots->queue);
     if (!slot)
         return STAGE_SLOT;
+    /* Workers that find most trays still waiting to be copied are not what holds the batch up. */
+    if (slot->transfers > slot->tasks_running && trays_room(&slots->trays, &slot->model.routes->plan) == 0)
+        return STAGE_COPY;
     return slot->tasks_running || slot_has_tasks(slot) ? STAGE_FILL : STAGE_COPY;
 }

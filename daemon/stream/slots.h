@@ -27,6 +27,7 @@ struct slots {
     uint64_t free_mask, consumer_mask; /* One bit a slot. */
     uint32_t most_in_use;
     uint64_t next_sequence;
+    struct trays trays;
 };
 
 /* A table's slots start as the consumer's, and others' as free. */
@@ -39,8 +40,9 @@ void slot_free(struct slot *slot);
 /* Describes the step to the consumer, queues the slot, and returns the number of its tasks. */
 uint64_t slot_begin(struct slot *slot, const struct step *step);
 
-/* Takes the earliest step's next task. There may be none: a seek or a failure drops tasks. */
-struct slot *slots_take_task(struct slots *slots, struct task *task, bool *verifies);
+/* Takes the earliest step's next task, with a tray if it needs one. There may be none: a seek or a failure
+ * drops tasks, and if `starved` is set there is one that must wait for a tray. */
+struct slot *slots_take_task(struct slots *slots, struct task *task, bool *verifies, bool *starved);
 
 /* Whether only the check of its direct fields' files is left to start. */
 bool slot_awaits_check(const struct slot *slot);

@@ -68,6 +68,13 @@ static int start_find(struct supply *supply, const struct open_request *request,
     return 0;
 }
 
+static struct task_size task_size_of(const struct supply *supply) {
+    if (supply->feed)
+        return (struct task_size){.rows = feed_task_rows(supply->feed, &supply->layout)};
+    return (struct task_size){.rows = collator_task_rows(supply->collator),
+                              .only_copies = !collator_decodes(supply->collator)};
+}
+
 int supply_open(struct supply *supply, const struct open_request *request, struct open_context *context,
                 struct error *err) {
     int rc = spec_parse(request->spec, request->spec_bytes, request->gpus, &supply->spec, err);
@@ -79,10 +86,10 @@ int supply_open(struct supply *supply, const struct open_request *request, struc
     const struct field *fields = collator_fields(supply->collator, &field_count);
     const struct spec *spec = &supply->spec;
     if (layout_plan(&supply->layout, spec, fields, field_count, err) ||
-        rings_reserve(&supply->rings, spec, request->gpus, &supply->layout, err) ||
-        routes_create(spec, supply->collator, &supply->rings, request->gpus, &supply->routes, err))
+        (spec->feed && feed_create(spec->feed, &supply->rings, &supply->feed, err)) ||
+        rings_reserve(&supply->rings, spec, request->gpus, &supply->layout, task_size_of(supply), err))
         return err->code;
-    return spec->feed ? feed_create(spec->feed, &supply->rings, &supply->feed, err) : 0;
+    return routes_create(spec, supply->collator, &supply->rings, request->gpus, &supply->routes, err);
 }
 
 void supply_close(struct supply *supply) {

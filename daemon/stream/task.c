@@ -18,13 +18,14 @@ struct rows {
     uint8_t valid[COLLATE_MAX_ROWS];
 };
 
-uint64_t task_rows_choose(const struct supply *supply, const struct route_map *routes) {
-    const struct layout *layout = &supply->layout;
-    uint64_t rows = supply->feed ? feed_task_rows(supply->feed) : collator_task_rows(supply->collator);
-    /* Fields that go direct are no work, so the task takes more of the others. */
-    if (routes->direct_count && !collator_decodes(supply->collator))
-        rows *= min_u64(layout->row_bytes / max_u64(routes->staged_row_bytes, 1), COLLATE_MAX_ROWS);
-    return div_up(layout->slice_rows, div_up(layout->slice_rows, min_u64(rows, COLLATE_MAX_ROWS)));
+uint8_t *task_staging(const struct supply *supply, const struct task *task, uint32_t field, uint64_t row) {
+    const struct staging_plan *plan = &task->routes->plan;
+    uint8_t *start = task->routes->staging + plan->field_offsets[field];
+    uint64_t row_bytes = supply->layout.fields[field].row_bytes;
+    if (staging_on_tray(plan, field))
+        return start + staging_tray_offset(plan, task->tray.number, task->slice) +
+               (row - task->first_row) * row_bytes;
+    return start + staging_slot_offset(plan, task->slot, task->slice) + row * row_bytes;
 }
 
 uint32_t task_most_at_once(const struct supply *supply) {
@@ -66,21 +67,25 @@ static int rows_take(const struct supply *supply, const struct task *task, struc
     return 0;
 }
 
+static enum collate_target task_target(const struct supply *supply, const struct task *task) {
+    if (!supply->rings.first_gpu)
+        return COLLATE_FOR_CPU;
+    return tray_suits_cache(&task->tray) ? COLLATE_IN_CACHE : COLLATE_FOR_GPU;
+}
+
 /* Collates the rows from `*row` on. With -EBADMSG, `*row` moves to the bad one. */
 static int rows_collate(const struct supply *supply, const struct task *task, struct collate_scratch *scratch,
                         const struct rows *rows, uint64_t *row, struct error *err) {
     const struct layout *layout = &supply->layout;
     uint8_t *out[PROTO_MAX_FIELDS];
     for (uint32_t field = 0; field < layout->field_count; field++)
-        out[field] = task->routes->direct[field]
-                         ? NULL
-                         : route_staging(task->routes, task->slot, task->slice, field) +
-                               (task->first_row + *row) * layout->fields[field].row_bytes;
+        out[field] =
+            task->routes->direct[field] ? NULL : task_staging(supply, task, field, task->first_row + *row);
     struct collate_task work = {.rows = task->rows - *row,
                                 .indices = rows->indices + *row,
                                 .keys = rows->keys + *row,
                                 .out = out,
-                                .for_gpu = supply->rings.first_gpu};
+                                .target = task_target(supply, task)};
     uint64_t bad_row = 0;
     trace_begin("collate");
     int rc = supply->feed ? feed_fill(supply->feed, &work, &bad_row, err)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/stream/supply.h"
+#include "daemon/stream/trays.h"
 
 struct task {
     struct step step;
@@ -9,18 +10,17 @@ struct task {
     const struct route_map *routes;
     uint32_t slot, slice;
     uint64_t number;          /* Its place among the slice's tasks. */
-    uint64_t usual_rows;      /* Of the slot's tasks; a slice's last may have fewer. */
     uint64_t first_row, rows; /* Within the slice. */
+    struct tray tray;
 };
 
-/* How many rows a task takes, so that those of a slice are about equal. No routes give fewer than the first.
- */
-uint64_t task_rows_choose(const struct supply *supply, const struct route_map *routes);
+/* Where a staged field has this row of the slice. On a tray, it must be one of the task's. */
+uint8_t *task_staging(const struct supply *supply, const struct task *task, uint32_t field, uint64_t row);
 
 /* How many tasks at once are of any use; 0 for as many as there are workers. */
 uint32_t task_most_at_once(const struct supply *supply);
 
-/* Finds the rows' samples, collates the staged fields into the slot, and records the samples for the consumer
+/* Finds the rows' samples, collates the staged fields, and records the samples for the consumer
  * and in `indices`, which has room for COLLATE_MAX_ROWS. */
 int task_fill(const struct supply *supply, const struct task *task, struct collate_scratch *scratch,
               uint64_t *indices, struct error *err);

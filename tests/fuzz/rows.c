@@ -29,8 +29,11 @@ static uint64_t row_hash(struct collator *collator, uint64_t index, int backgrou
         fuzz_require(out[i]);
         memset(out[i], background, fields[i].row_bytes);
     }
-    struct collate_task task = {
-        .rows = 1, .indices = &index, .keys = &index, .out = out, .for_gpu = background != 0};
+    struct collate_task task = {.rows = 1,
+                                .indices = &index,
+                                .keys = &index,
+                                .out = out,
+                                .target = background ? COLLATE_FOR_GPU : COLLATE_FOR_CPU};
     struct error err = {0};
     uint64_t bad_row, hash = 0;
     bool whole = fuzz_passed(collator_fill(collator, rows_scratch(), &task, &bad_row, &err), &err);

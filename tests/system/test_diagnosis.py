@@ -60,10 +60,15 @@ def test_pictures_on_one_worker_are_decoding(lone):
 
 
 @pytest.mark.skipif(REAL_GPU, reason="the delays come from the simulated driver")
-def test_slow_copies_are_the_link(start_daemon, tmp_path):
-    ctl = Ctl(tmp_path, start_daemon(env={"LOADERD_SIM_DELAY_US": "50000"}))
-    ctl.save("x.npy", random_array(0, (64, 8)))
-    with ctl.consumer(SPEC | {"devices": [gpu(0)]}):
+@pytest.mark.parametrize(
+    ("row_bytes", "rows", "delay_us"),
+    [(8, 4, 50000), (60000, 2400, 10000)],
+    ids=["small", "beyond-the-trays"],
+)
+def test_slow_copies_are_the_link(start_daemon, tmp_path, row_bytes, rows, delay_us):
+    ctl = Ctl(tmp_path, start_daemon(env={"LOADERD_SIM_DELAY_US": str(delay_us)}))
+    ctl.save("x.npy", random_array(0, (64, row_bytes)))
+    with ctl.consumer(SPEC | {"batch_size": rows, "tail": "pad", "prefetch": 1, "devices": [gpu(0)]}):
         assert "fewer bytes" in await_limit(ctl, "link")["advice"]
 
 

@@ -100,8 +100,11 @@ void feed_close(struct feed *feed) {
 
 int feed_fill(struct feed *feed, const uint64_t *indices, uint64_t rows, void *out) {
     uint8_t *places[PROTO_MAX_FIELDS] = {out};
-    struct collate_task task = {
-        .rows = rows, .indices = indices, .keys = indices, .out = places, .for_gpu = rows % 2};
+    struct collate_task task = {.rows = rows,
+                                .indices = indices,
+                                .keys = indices,
+                                .out = places,
+                                .target = (enum collate_target)(rows % 3)};
     uint64_t bad_row;
     return collator_fill(feed->collator, feed->scratch, &task, &bad_row, &fixture_error);
 }

@@ -1,0 +1,60 @@
+#include "daemon/stream/staging.h"
+
+#include "common/util.h"
+
+/* Copies smaller than this reach less than half of the link's rate. */
+#define EARLY_COPY_BYTES (256 * KIB)
+/* A slice's trays hold this much together: enough for the workers and the copies in flight, and little enough
+ * for a server's cache. Each holds about TRAY_BYTES, but a slice of up to twice that is not cut. */
+#define ALL_TRAYS_BYTES (48 * MIB)
+#define TRAY_BYTES MIB
+#define LEAST_TRAYS 24U
+
+static bool terms_allow_trays(const struct staging_terms *terms) {
+    return terms->task_size.only_copies && !terms->on_host;
+}
+
+static uint64_t task_rows_choose(const struct staging_terms *terms, uint64_t staged_row_bytes) {
+    const struct layout *layout = terms->layout;
+    uint64_t rows = terms->task_size.rows;
+    if (terms_allow_trays(terms) && layout->slice_bytes > 2 * TRAY_BYTES)
+        rows = min_u64(rows, div_up(TRAY_BYTES, layout->row_bytes));
+    /* Fields that go direct are no work, so the task takes more of the others. */
+    if (terms->task_size.only_copies && staged_row_bytes < layout->row_bytes)
+        rows *= min_u64(layout->row_bytes / max_u64(staged_row_bytes, 1), COLLATE_MAX_ROWS);
+    return div_up(layout->slice_rows, div_up(layout->slice_rows, min_u64(rows, COLLATE_MAX_ROWS)));
+}
+
+static uint32_t tray_count_choose(const struct staging_plan *plan, const struct staging_terms *terms) {
+    if (plan->tray_bytes == 0)
+        return 0;
+    uint64_t tasks = terms->slot_count * div_up(terms->layout->slice_rows, plan->task_rows);
+    return (uint32_t)min_u64(max_u64(ALL_TRAYS_BYTES / plan->tray_bytes, LEAST_TRAYS),
+                             min_u64(tasks, MOST_TRAYS));
+}
+
+static uint64_t field_staged_bytes(const struct layout *layout, const struct column *const *direct,
+                                   uint32_t field) {
+    return direct && direct[field] ? 0 : layout->fields[field].row_bytes;
+}
+
+void staging_plan(struct staging_plan *plan, const struct staging_terms *terms,
+                  const struct column *const *direct) {
+    const struct layout *layout = terms->layout;
+    uint64_t staged_row_bytes = 0;
+    for (uint32_t i = 0; i < layout->field_count; i++)
+        staged_row_bytes += field_staged_bytes(layout, direct, i);
+    *plan = (struct staging_plan){.task_rows = task_rows_choose(terms, staged_row_bytes),
+                                  .slice_count = layout->slice_count};
+    for (uint32_t i = 0; i < layout->field_count; i++) {
+        uint64_t row_bytes = field_staged_bytes(layout, direct, i);
+        plan->early[i] =
+            plan->task_rows == layout->slice_rows || row_bytes * plan->task_rows >= EARLY_COPY_BYTES;
+        plan->field_offsets[i] = plan->early[i] && terms_allow_trays(terms)
+                                     ? layout_append(&plan->tray_bytes, row_bytes * plan->task_rows)
+                                     : layout_append(&plan->slice_bytes, row_bytes * layout->slice_rows);
+    }
+    plan->tray_count = tray_count_choose(plan, terms);
+    plan->trays_offset = staging_slot_offset(plan, terms->slot_count, 0);
+    plan->bytes = staging_tray_offset(plan, plan->tray_count, 0);
+}
