@@ -17,18 +17,9 @@ import loaderd
 import peers
 import torch
 import torchvision
-from measure import (
-    PROGRAMS,
-    Batches,
-    Bench,
-    Result,
-    isolated,
-    measure,
-    memory_bytes,
-    rows_per_s,
-    start_daemon,
-)
+from measure import PROGRAMS, Batches, Bench, measure, memory_bytes, rows_per_s, start_daemon
 from throughput import Rows, ours
+from trials import Result, isolated
 from workloads import Workload
 
 RANKS = 8

@@ -1,17 +1,12 @@
-"""Runs a trial in a process of its own, and measures the rate, processor time and memory of all it starts."""
+"""Measures the rate, processor time and memory of all that a trial starts."""
 
 from __future__ import annotations
 
-import contextlib
 import json
-import multiprocessing
 import os
-import signal
 import statistics
 import subprocess
 import tempfile
-import time
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,11 +15,10 @@ from typing import Any
 import loaderd
 import psutil
 import torch
+from trials import Result, clock
 from workloads import Catalogue, Workload
 
 PROGRAMS = Path(loaderd.__file__).parent
-TRIAL_LIMIT_S = 300
-Result = dict[str, Any]
 Batches = Iterator[Sequence[torch.Tensor]]
 
 # Loaders last until their trial's process ends: dropping one may wait for its workers.
@@ -52,29 +46,6 @@ class Bench:
         """Waits for the GPU. The first call makes the context, which no trial is charged for."""
         if self.gpu:
             torch.cuda.synchronize()
-
-
-def isolated(trial: Callable[[], Result]) -> Result:
-    """The parent never starts CUDA, so each child begins clean without importing PyTorch again."""
-    ours, theirs = multiprocessing.Pipe()
-    child = os.fork()
-    if child == 0:
-        os.setpgid(0, 0)
-        try:
-            theirs.send(trial())
-        except BaseException:
-            theirs.send({"error": traceback.format_exc()})
-        os._exit(0)
-    theirs.close()
-    try:
-        return dict(ours.recv()) if ours.poll(TRIAL_LIMIT_S) else {"error": "the trial did not end"}
-    except EOFError:
-        return {"error": "the trial's process died"}
-    finally:
-        # Its group holds the workers and the daemon that it started, and nothing else.
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(child, signal.SIGKILL)
-        os.waitpid(child, 0)
 
 
 def start_daemon(folder: Path, **config: Any) -> subprocess.Popen[bytes]:
@@ -126,33 +97,33 @@ def memory_bytes() -> Result:
 
 def rows_per_s(bench: Bench, batches: Batches, rows: int, seconds: float, burst: int = 1) -> float:
     """Workers that each make whole batches deliver in bursts, so only whole bursts are counted."""
-    started, count = time.perf_counter(), 0
-    while count % burst or time.perf_counter() - started < seconds:
+    started, count = clock(), 0
+    while count % burst or clock() - started < seconds:
         next(batches)
         count += 1
     bench.settle()
-    return count * rows / (time.perf_counter() - started)
+    return count * rows / (clock() - started)
 
 
 def measure(bench: Bench, workload: Workload, start: Callable[[], Batches], burst: int = 1) -> Result:
     """Starts a loader, lets it warm up, and measures it over several windows."""
     bench.settle()
-    started = time.perf_counter()
+    started = clock()
     batches = start()
     _alive.append(batches)
     first = next(batches)
     bench.settle()
-    first_batch_s = time.perf_counter() - started
+    first_batch_s = clock() - started
     right = workload.is_right(first)
     # Whatever was prefetched during that check is used up here.
     rows_per_s(bench, batches, workload.batch_size, 2 * bench.window_s, 2 * burst)
 
     wake_ups = _wake_ups()
-    started, cpu_s = time.perf_counter(), _cpu_s()
+    started, cpu_s = clock(), _cpu_s()
     rates = [
         rows_per_s(bench, batches, workload.batch_size, bench.window_s, burst) for _ in range(bench.windows)
     ]
-    seconds = time.perf_counter() - started
+    seconds = clock() - started
     cores = (_cpu_s() - cpu_s) / seconds
     return {
         "rows_per_s": statistics.median(rates),

@@ -16,7 +16,8 @@ import behaviour
 import report
 import throughput
 import torch
-from measure import Bench, Result, isolated
+from measure import Bench
+from trials import Result, isolated
 from workloads import Catalogue
 
 SECTIONS: dict[str, Callable[[Bench], throughput.Rows]] = {

@@ -15,7 +15,8 @@ from typing import Any
 import loaderd
 import peers
 import torch
-from measure import Batches, Bench, Result, isolated, measure, start_daemon, stream_status
+from measure import Batches, Bench, measure, start_daemon, stream_status
+from trials import Result, in_turns, isolated
 from workloads import Arrays, Workload
 
 Rows = Iterator[tuple[str, Result]]
@@ -96,9 +97,7 @@ def python_dataset(name: str, bench: Bench) -> Rows:
     workload = bench.data.get(name)
     if name == "jpeg":
         workload = replace(workload, row_bytes=4 * workload.row_bytes)  # ToTensor gives float32.
-        bench = replace(
-            bench, window_s=10 * bench.window_s
-        )  # The two are close, and a worker's batch takes a second.
+        bench = replace(bench, window_s=10 * bench.window_s)  # A worker's batch takes a second.
     workers = max(bench.cores // 2, 1) if name == "large" else bench.cores
 
     def trial() -> Result:
@@ -106,11 +105,11 @@ def python_dataset(name: str, bench: Bench) -> Rows:
             bench, workload, data=peers.dataset(workload, as_float=True), fields=None, num_workers=workers
         )
 
-    yield "loaderd", isolated(trial)
-    yield (
-        "DataLoader",
-        best(bench, workload, partial(peers.data_loader, bench, workload, as_float=True), [workers]),
-    )
+    def peer() -> Result:
+        start = partial(peers.data_loader, bench, workload, workers, as_float=True)
+        return measure(bench, workload, start, workers) | {"setting": f"{workers} workers"}
+
+    yield from zip(("loaderd", "DataLoader"), in_turns([trial, peer]), strict=True)
 
 
 def table(bench: Bench) -> Rows:
