@@ -5,8 +5,12 @@
 #include <assert.h>
 
 #define LIST_MAX_COPIES 512
+/* A smaller copy within a list stops the trainer's kernels for about 0.4 ms. By itself, behind the list, it
+ * does not. */
+#define LEAST_LISTED_BYTES (32 * KIB)
 
 struct copy_list {
+    bool singly;
     size_t count;
     CUdeviceptr to[LIST_MAX_COPIES], from[LIST_MAX_COPIES];
     size_t bytes[LIST_MAX_COPIES];
@@ -19,7 +23,7 @@ static bool list_issue_whole(struct copy_list *list, const struct driver *driver
                                      .flags = CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE};
     size_t first = 0;
     size_t failed;
-    return list->count > 1 && driver->cuMemcpyBatchAsync &&
+    return !list->singly && list->count > 1 && driver->cuMemcpyBatchAsync &&
            driver->cuMemcpyBatchAsync(list->to, list->from, list->bytes, list->count, &attributes, &first, 1,
                                       &failed, cu_stream) == CUDA_SUCCESS;
 #else
@@ -41,8 +45,10 @@ static void list_issue(struct copy_list *list, const struct driver *driver, CUst
 
 void transfers_issue(struct transfer *first, CUstream cu_stream) {
     const struct driver *driver = gpu_of(first->ring->device)->driver;
-    struct copy_list list; /* Too large to clear every time. */
-    list.count = 0;
+    struct copy_list large, small; /* Too large to clear every time. */
+    large.count = small.count = 0;
+    large.singly = false;
+    small.singly = true;
     for (struct transfer *transfer = first; transfer; transfer = transfer->next) {
         const struct device_ring *ring = transfer->ring;
         transfer->result = CUDA_SUCCESS;
@@ -50,16 +56,19 @@ void transfers_issue(struct transfer *first, CUstream cu_stream) {
             const struct copy *copy = &transfer->copies[i];
             assert(copy->bytes <= ring->export.bytes && copy->to_bytes <= ring->export.bytes - copy->bytes);
             for (uint64_t done_bytes = 0; done_bytes < copy->bytes;) {
-                if (list.count == LIST_MAX_COPIES)
-                    list_issue(&list, driver, cu_stream);
                 uintptr_t from = (uintptr_t)copy->from + done_bytes;
-                list.owners[list.count] = transfer;
-                list.from[list.count] = from;
-                list.to[list.count] = ring->address + copy->to_bytes + done_bytes;
-                list.bytes[list.count] = pin_piece_bytes(from, copy->bytes - done_bytes);
-                done_bytes += list.bytes[list.count++];
+                uint64_t bytes = pin_piece_bytes(from, copy->bytes - done_bytes);
+                struct copy_list *list = bytes < LEAST_LISTED_BYTES ? &small : &large;
+                if (list->count == LIST_MAX_COPIES)
+                    list_issue(list, driver, cu_stream);
+                list->owners[list->count] = transfer;
+                list->from[list->count] = from;
+                list->to[list->count] = ring->address + copy->to_bytes + done_bytes;
+                list->bytes[list->count++] = bytes;
+                done_bytes += bytes;
             }
         }
     }
-    list_issue(&list, driver, cu_stream);
+    list_issue(&large, driver, cu_stream);
+    list_issue(&small, driver, cu_stream);
 }

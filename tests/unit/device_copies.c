@@ -9,6 +9,7 @@
 
 #define SEED 11
 #define RING_BYTES (8 * MIB)
+#define LARGE_EVERY 100 /* One row in so many is large enough to go in a list. */
 
 static struct device *device;
 static struct device_ring *ring;
@@ -44,8 +45,8 @@ static void gather_check(bool pinned) {
     rig_create(pinned);
     uint64_t bytes = 0;
     for (size_t i = 0; i < ARRAY_COUNT(copies); i++) {
-        copies[i] = (struct copy){source.base + random_at(SEED + 1, i) % (RING_BYTES - KIB), bytes,
-                                  1 + random_at(SEED + 2, i) % KIB};
+        copies[i] = (struct copy){source.base + random_at(SEED + 1, i) % (RING_BYTES - 33 * KIB), bytes,
+                                  (i % LARGE_EVERY ? 1 : 32 * KIB) + random_at(SEED + 2, i) % KIB};
         memcpy(expected + bytes, copies[i].from, copies[i].bytes);
         bytes += copies[i].bytes;
     }
@@ -66,8 +67,10 @@ static void gather_check(bool pinned) {
 
 Test(device_copies, gathers_from_pinned_memory) {
     gather_check(true);
-    if (sim_hooks() && CUDA_VERSION >= 12080)
+    if (sim_hooks() && CUDA_VERSION >= 12080) {
         cr_expect_gt(sim_hooks()->calls("cuMemcpyBatchAsync"), 0);
+        cr_expect_geq(sim_hooks()->calls("cuMemcpyHtoDAsync"), 8192 - div_up(8192, LARGE_EVERY));
+    }
 }
 
 Test(device_copies, gathers_from_pageable_memory) {
