@@ -1,6 +1,7 @@
 #include "daemon/machine.h"
 
 #include <limits.h>
+#include <pthread.h>
 #include <sched.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -92,12 +93,18 @@ uint32_t machine_cpu_count(void) {
     return (uint32_t)min_u64(count > 0 ? (uint64_t)count : 1, cgroup_cpu_count(""));
 }
 
+static uint64_t cache_bytes; /* Set once. */
+
 /* Other makers' third-level caches each serve a few cores only. */
-uint64_t machine_cache_bytes(void) {
+static void cache_find(void) {
 #ifdef __x86_64__
     long bytes = __builtin_cpu_is("intel") ? sysconf(_SC_LEVEL3_CACHE_SIZE) : 0;
-    return bytes > 0 ? (uint64_t)bytes : 0;
-#else
-    return 0;
+    cache_bytes = bytes > 0 ? (uint64_t)bytes : 0;
 #endif
+}
+
+uint64_t machine_cache_bytes(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, cache_find);
+    return cache_bytes;
 }

@@ -15,7 +15,8 @@
 #define AHEAD_BYTES (16 * KIB)
 #define MOST_AHEAD_ROWS 128U
 #define HUGE_ROW_BYTES (128 * KIB) /* From here it runs ahead within the row. */
-#define WALK_ROWS 8U               /* How many rows have their pages looked up together. */
+#define WALK_ROWS 32U              /* How many rows have their pages looked up together. */
+#define WALK_LEAD_ROWS 8U          /* Between the rows being copied and those. */
 #define STORE_AHEAD_BYTES 1024U
 
 #define INLINE static inline __attribute__((always_inline))
@@ -78,6 +79,7 @@ INLINE void gather_with(const struct span *spans, size_t count, const struct fil
     if (count == 0)
         return;
     size_t ahead = min_u64(div_up(AHEAD_BYTES, max_u64(spans[0].bytes, 1)), MOST_AHEAD_ROWS);
+    pages_walk(spans, WALK_LEAD_ROWS, count);
     for (size_t i = 0; i < min_u64(ahead, count); i++)
         span_fetch(&spans[i], AHEAD_BYTES);
     for (size_t i = 0; i < count; i++) {
@@ -89,7 +91,7 @@ INLINE void gather_with(const struct span *spans, size_t count, const struct fil
             copy_short(span->to, span->from, span->bytes);
         } else {
             if (i % WALK_ROWS == 0)
-                pages_walk(spans, i + ahead + WALK_ROWS, count);
+                pages_walk(spans, i + WALK_ROWS + WALK_LEAD_ROWS, count);
             copy_long(span,
                       span->bytes < HUGE_ROW_BYTES ? (uintptr_t)later->from
                                                    : (uintptr_t)span->from + AHEAD_BYTES,

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdlib.h>
 
 #include "common/util.h"
@@ -192,7 +193,10 @@ static void task_run(struct pool_lane *lane, struct collate_scratch *scratch) {
         pipeline->running ? slots_take_task(&pipeline->slots, &task, &verifies, &starved) : NULL;
     pipeline->tasks_posted--;
     pipeline->tasks_to_post += starved;
-    pipeline->in_flight += slot != NULL;
+    if (slot) {
+        pipeline->in_flight++;
+        meter_update(pipeline); /* It may have taken the last tray. */
+    }
     pthread_mutex_unlock(&pipeline->lock);
     if (!slot)
         return;
@@ -209,6 +213,10 @@ static void task_run(struct pool_lane *lane, struct collate_scratch *scratch) {
     pipeline->meter.now.storage_ns += reader_storage_ns(scratch->reader) - storage_before_ns;
     slot->tasks_running--;
     work_end_and_unlock(pipeline, slot, &task.tray, rc ? &err : NULL);
+    /* With a worker on every core, a copy thread that wakes may wait for a time slice, which outlasts the
+     * trays. */
+    if (task.tray.bytes)
+        sched_yield();
 }
 
 int pipeline_create(const struct supply *supply, const struct pipeline_events *events, struct pipeline **out,

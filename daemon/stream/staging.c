@@ -6,7 +6,7 @@
 #define EARLY_COPY_BYTES (256 * KIB)
 /* A slice's trays hold this much together: enough for the workers and the copies in flight, and little enough
  * for a server's cache. Each holds about TRAY_BYTES, but a slice of up to twice that is not cut. */
-#define ALL_TRAYS_BYTES (48 * MIB)
+#define ALL_TRAYS_BYTES (64 * MIB)
 #define TRAY_BYTES MIB
 #define LEAST_TRAYS 24U
 
@@ -14,15 +14,47 @@ static bool terms_allow_trays(const struct staging_terms *terms) {
     return terms->task_size.only_copies && !terms->on_host;
 }
 
+static uint64_t field_staged_bytes(const struct layout *layout, const struct column *const *direct,
+                                   uint32_t field) {
+    return direct && direct[field] ? 0 : layout->fields[field].row_bytes;
+}
+
+static bool field_goes_early(const struct layout *layout, uint64_t row_bytes, uint64_t task_rows) {
+    return task_rows == layout->slice_rows || row_bytes * task_rows >= EARLY_COPY_BYTES;
+}
+
+/* At most `most_rows`, so that a slice's tasks are about equal. */
+static uint64_t rows_even(const struct layout *layout, uint64_t most_rows) {
+    return div_up(layout->slice_rows, div_up(layout->slice_rows, most_rows));
+}
+
+/* Whether a task of this many rows sends at least three quarters of its bytes early. */
+static bool most_goes_early(const struct layout *layout, const struct column *const *direct, uint64_t rows) {
+    uint64_t early_bytes = 0, late_bytes = 0;
+    for (uint32_t i = 0; i < layout->field_count; i++) {
+        uint64_t row_bytes = field_staged_bytes(layout, direct, i);
+        *(field_goes_early(layout, row_bytes, rows) ? &early_bytes : &late_bytes) += row_bytes;
+    }
+    return early_bytes >= 3 * late_bytes;
+}
+
+/* More than TRAY_BYTES, if each of many fields would otherwise be too small a copy. */
+static uint64_t tray_rows_choose(const struct layout *layout, uint64_t most_rows) {
+    uint64_t rows = div_up(TRAY_BYTES, layout->row_bytes);
+    while (rows < most_rows && !most_goes_early(layout, NULL, rows_even(layout, rows)))
+        rows *= 2;
+    return min_u64(rows, most_rows);
+}
+
 static uint64_t task_rows_choose(const struct staging_terms *terms, uint64_t staged_row_bytes) {
     const struct layout *layout = terms->layout;
     uint64_t rows = terms->task_size.rows;
     if (terms_allow_trays(terms) && layout->slice_bytes > 2 * TRAY_BYTES)
-        rows = min_u64(rows, div_up(TRAY_BYTES, layout->row_bytes));
+        rows = tray_rows_choose(layout, rows);
     /* Fields that go direct are no work, so the task takes more of the others. */
     if (terms->task_size.only_copies && staged_row_bytes < layout->row_bytes)
         rows *= min_u64(layout->row_bytes / max_u64(staged_row_bytes, 1), COLLATE_MAX_ROWS);
-    return div_up(layout->slice_rows, div_up(layout->slice_rows, min_u64(rows, COLLATE_MAX_ROWS)));
+    return rows_even(layout, min_u64(rows, COLLATE_MAX_ROWS));
 }
 
 static uint32_t tray_count_choose(const struct staging_plan *plan, const struct staging_terms *terms) {
@@ -31,11 +63,6 @@ static uint32_t tray_count_choose(const struct staging_plan *plan, const struct 
     uint64_t tasks = terms->slot_count * div_up(terms->layout->slice_rows, plan->task_rows);
     return (uint32_t)min_u64(max_u64(ALL_TRAYS_BYTES / plan->tray_bytes, LEAST_TRAYS),
                              min_u64(tasks, MOST_TRAYS));
-}
-
-static uint64_t field_staged_bytes(const struct layout *layout, const struct column *const *direct,
-                                   uint32_t field) {
-    return direct && direct[field] ? 0 : layout->fields[field].row_bytes;
 }
 
 void staging_plan(struct staging_plan *plan, const struct staging_terms *terms,
@@ -48,13 +75,13 @@ void staging_plan(struct staging_plan *plan, const struct staging_terms *terms,
                                   .slice_count = layout->slice_count};
     for (uint32_t i = 0; i < layout->field_count; i++) {
         uint64_t row_bytes = field_staged_bytes(layout, direct, i);
-        plan->early[i] =
-            plan->task_rows == layout->slice_rows || row_bytes * plan->task_rows >= EARLY_COPY_BYTES;
+        plan->early[i] = field_goes_early(layout, row_bytes, plan->task_rows);
         plan->field_offsets[i] = plan->early[i] && terms_allow_trays(terms)
                                      ? layout_append(&plan->tray_bytes, row_bytes * plan->task_rows)
                                      : layout_append(&plan->slice_bytes, row_bytes * layout->slice_rows);
     }
     plan->tray_count = tray_count_choose(plan, terms);
+    plan->mostly_early = most_goes_early(layout, direct, plan->task_rows);
     plan->trays_offset = staging_slot_offset(plan, terms->slot_count, 0);
     plan->bytes = staging_tray_offset(plan, plan->tray_count, 0);
 }

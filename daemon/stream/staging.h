@@ -25,6 +25,7 @@ struct staging_terms {
 struct staging_plan {
     uint64_t task_rows;           /* A slice's last task may have fewer. Direct fields never lower it. */
     bool early[PROTO_MAX_FIELDS]; /* Each task sends its own rows, from its tray if there are trays. */
+    bool mostly_early;            /* By bytes. */
     uint64_t field_offsets[PROTO_MAX_FIELDS]; /* In bytes, within a slice's part of a slot or tray. */
     uint64_t slice_bytes, tray_bytes;         /* Of those parts. */
     uint32_t slice_count, tray_count;

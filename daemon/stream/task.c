@@ -70,7 +70,9 @@ static int rows_take(const struct supply *supply, const struct task *task, struc
 static enum collate_target task_target(const struct supply *supply, const struct task *task) {
     if (!supply->rings.first_gpu)
         return COLLATE_FOR_CPU;
-    return tray_suits_cache(&task->tray) ? COLLATE_IN_CACHE : COLLATE_FOR_GPU;
+    /* What goes into the slot with the same stores would push the trays out of the cache. */
+    return task->routes->plan.mostly_early && tray_suits_cache(&task->tray) ? COLLATE_IN_CACHE
+                                                                            : COLLATE_FOR_GPU;
 }
 
 /* Collates the rows from `*row` on. With -EBADMSG, `*row` moves to the bad one. */

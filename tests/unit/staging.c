@@ -79,6 +79,21 @@ Test(staging, no_two_places_overlap_and_shared_slots_keep_the_shards_layout) {
     }
 }
 
+Test(staging, a_dozen_equal_fields_all_lie_on_trays) {
+    struct field fields[12];
+    for (uint32_t count = 1; count <= ARRAY_COUNT(fields); count++) {
+        fields[count - 1] = (struct field){.row_bytes = 4 * KIB};
+        struct spec spec = {.world = 1, .slice_count = 1, .global_rows = 4096};
+        struct layout layout;
+        struct error err;
+        cr_assert_eq(layout_plan(&layout, &spec, fields, count, &err), 0);
+        struct staging_terms terms = {&layout, {4 * MIB / layout.row_bytes, true}, 8, false};
+        struct staging_plan plan;
+        staging_plan(&plan, &terms, NULL);
+        cr_assert(plan.slice_bytes == 0 && plan.bytes <= 100 * MIB, "%u fields", count);
+    }
+}
+
 Test(staging, a_tray_is_free_once_its_last_holder_lets_go) {
     static struct trays trays;
     struct staging_plan plan = {.slice_count = 2, .tray_count = MOST_TRAYS, .tray_bytes = 1};
