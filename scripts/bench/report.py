@@ -19,9 +19,10 @@ def _rate_rows(results: Results) -> Iterator[str]:
     for section, loaders in results.items():
         for name, row in loaders.items():
             if "spread" in row:
+                pss = f"{row['pss_bytes'] / 1e9:.1f}" if "pss_bytes" in row else ""
                 yield (
                     f"| {section} | {name} | {row['rows_per_s']:,.0f} | {row['bytes_per_s'] / 1e9:.2f} "
-                    f"| {row['spread']:.0%} | {row['cores']:.1f} | {row['pss_bytes'] / 1e9:.1f} "
+                    f"| {row['spread']:.0%} | {row['cores']:.1f} | {pss} "
                     f"| {row['own_pss_bytes'] / 1e9:.1f} | {row['first_batch_s']:.2f} "
                     f"| {'right' if row['right'] else 'WRONG'} | {row.get('setting', '')} |"
                 )

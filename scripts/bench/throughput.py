@@ -109,7 +109,9 @@ def python_dataset(name: str, bench: Bench) -> Rows:
         start = partial(peers.data_loader, bench, workload, workers, as_float=True)
         return measure(bench, workload, start, workers) | {"setting": f"{workers} workers"}
 
-    yield from zip(("loaderd", "DataLoader"), in_turns([trial, peer]), strict=True)
+    for loader, result in zip(("loaderd", "DataLoader"), in_turns([trial, peer]), strict=True):
+        result.pop("pss_bytes", None)  # Each would be charged only its share of the files that both map.
+        yield loader, result
 
 
 def table(bench: Bench) -> Rows:
