@@ -66,8 +66,10 @@ void stream_fail(loaderd_stream *stream, const struct error *err) {
     stream->failure = *err;
     /* Callers would take these for passing states, and try again for ever. */
     if (err->code == -ENODATA || err->code == -ETIMEDOUT || err->code == -ENOBUFS ||
-        (stream->is_table && (err->code == -EINVAL || err->code == -ERANGE || err->code == -E2BIG)))
+        (stream->is_table && (err->code == -EINVAL || err->code == -E2BIG)))
         stream->failure.code = -EIO;
+    if (stream->is_table && err->code == -ERANGE)
+        stream->failure.code = -EBADMSG;
     stream_announce(stream);
     pump_wake(stream);
 }

@@ -99,8 +99,7 @@ static int menu_find(const struct menu *menu, const char *key, const char *name,
     if (nearest)
         return error_set(err, -EINVAL, "%s: the data has no field \"%s\"; did you mean \"%s\"?", key, name,
                          nearest);
-    return error_set(err, -EINVAL,
-                     "%s: the data has no field \"%s\"; use one that loaderctl inspect lists, such as \"%s\"",
+    return error_set(err, -EINVAL, "%s: the data has no field \"%s\"; use one that it has, such as \"%s\"",
                      key, name, menu->names[0]);
 }
 

@@ -102,7 +102,13 @@ class DatasetSupply(Supply):
         data = {}
         for name, (dtype, shape) in types.items():
             data[name] = f"memory:{len(self.arrays)}"
-            self.arrays.append(_native.Array(dtype, (samples, *shape)))
+            try:
+                self.arrays.append(_native.Array(dtype, (samples, *shape)))
+            except MemoryError as error:
+                raise MemoryError(
+                    f'field "{name}": {samples} samples need address space, though no memory, for all their '
+                    f"bytes; raise ulimit -v, or give the dataset a smaller __len__ ({error})"
+                ) from None
         return data
 
     def attach(self, stream: _native.Stream) -> None:

@@ -12,6 +12,8 @@ import traceback
 import warnings
 from collections.abc import Callable
 
+GRACE_S = 1  # For a child to unwind.
+
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MOST_HEAP_BLOCK_BYTES = 32 << 20  # All that glibc allows.
@@ -19,6 +21,16 @@ _KEPT_HEAP_BYTES = 256 << 20
 _FOREIGN_DESCRIPTORS = ("socket:", "/dev/nvidia", "/dev/dri/", "/dmabuf", "/memfd:loaderd")
 
 _libc = ctypes.CDLL(None)
+
+
+class _Stopped(BaseException):
+    """Unwinds a child, so that it lets go of locks that it shares with other processes."""
+
+
+def _multiprocessing_run(hook: str) -> None:
+    """Queues and managers count on hooks that only multiprocessing's own children run."""
+    if run := getattr(sys.modules.get("multiprocessing.util"), hook, None):
+        run()
 
 
 def flush_output() -> None:
@@ -47,13 +59,25 @@ def fork(main: Callable[[], None]) -> int:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
+def _queues_flush() -> None:
+    """A queue that nobody reads would keep the child for ever, so an alarm ends it."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGALRM})
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(GRACE_S)
+    _multiprocessing_run("_run_finalizers")
+
+
 def _child_run(main: Callable[[], None]) -> None:
     status = 1
     try:
         # Collecting the parent's garbage would free its CUDA tensors here, and copy every page it visits.
         gc.freeze()
         gc.enable()
-        main()
+        try:
+            with contextlib.suppress(_Stopped):
+                main()
+        finally:
+            _queues_flush()
         status = 0
     except BaseException:
         traceback.print_exc()
@@ -97,11 +121,19 @@ def leave_parent() -> None:
         _libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_HEAP_BYTES)
 
 
+def _stop(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    raise _Stopped
+
+
 def bind_to(parent: int) -> None:
-    """Makes this child die with the thread that forked it, and lets signals in."""
+    """Readies this child for a dataset. It dies with the thread that forked it, and unwinds on SIGTERM."""
     signal_at_parents_death(signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(0)
+    _multiprocessing_run("_run_after_forkers")
+    signal.signal(signal.SIGTERM, _stop)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 

@@ -52,7 +52,8 @@ class Loader:
         self._is_dataset = is_dataset(data)
         if num_workers and not self._is_dataset:
             raise ValueError(
-                "num_workers is for datasets written in Python; leave it out for files and arrays"
+                "num_workers is for one dataset written in Python; choose one if there are several, and "
+                "leave it out for files and arrays"
             )
         self._data, self._num_workers, self._spec = data, num_workers or 0, spec
         self._device, self._group, self._sharding = device, group, sharding
@@ -133,7 +134,7 @@ class Loader:
             self.seek(epoch + 1)
         else:
             # This forgets that the last loop has yet to be told of its epoch's end.
-            session.stream.seek(epoch, position)
+            session.seek(epoch, position)
         self._loop += 1
         return self._loop
 
@@ -149,7 +150,7 @@ class Loader:
         except BaseException:
             # Ctrl-C or a failed copy must not count a batch that the loop never got.
             with contextlib.suppress(Exception):
-                session.stream.seek(*here)
+                session.seek(*here)
             raise
         self._midway = not over
         return batch, over
@@ -163,7 +164,7 @@ class Loader:
                 pass
             return _batch(session, lease, copy=True)
         finally:
-            session.stream.seek(*here)
+            session.seek(*here)
 
     @property
     def epoch(self) -> int:
@@ -190,7 +191,7 @@ class Loader:
         """Makes the next batch start at `position`, which counts the samples of all ranks."""
         if not all(0 <= operator.index(number) < 2**63 for number in (epoch, position)):
             raise ValueError(f"cannot seek to epoch {epoch}, position {position}; count both from 0")
-        self._open().stream.seek(operator.index(epoch), operator.index(position))
+        self._open().seek(operator.index(epoch), operator.index(position))
         self._midway = False
 
     def state_dict(self) -> dict[str, Any]:

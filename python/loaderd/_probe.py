@@ -1,4 +1,4 @@
-"""Learns a Python dataset's fields from one of its samples."""
+"""Learns a Python dataset's fields from its samples."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from . import _fork
 from ._maker import failure_text, fetch, generators_kept
-from ._samples import Description, UnfitSample, describe
+from ._samples import Description, FieldType, UnfitSample, describe
 
 _TRIES = 8  # Spread over the dataset. A bad sample is the stream's business, when its turn comes.
 
@@ -67,13 +67,25 @@ def _examine_in_child(dataset: Any, index: int, wanted: Collection[str] | None) 
     return Finding(*finding)
 
 
+def _is_empty(field: FieldType | None) -> bool:
+    return field is not None and field[1] == (0,)
+
+
 def probe(dataset: Any, wanted: Collection[str] | None, in_child: bool) -> Finding:
-    """The first sample that can be made, or else the failure of sample 0."""
+    """The first sample that can be made, or else the failure of sample 0. An empty list shows neither the
+    dtype nor the shape of a field's elements, so later samples speak for such a field."""
     examine = _examine_in_child if in_child else _examine_here
+    first: Finding | None = None
     failures = []
     for index in sorted({len(dataset) * step // _TRIES for step in range(_TRIES)}):
         finding = examine(dataset, index, wanted)
-        if finding.code != errno.EBADMSG:
-            return finding
-        failures.append(finding)
-    return failures[0]
+        if finding.code == errno.EBADMSG:
+            failures.append(finding)
+            continue
+        first = first or finding
+        for name, field in first.fields.items():
+            if _is_empty(field) and (shown := finding.fields.get(name)) and shown[1] and not _is_empty(shown):
+                first.fields[name] = shown
+        if not any(map(_is_empty, first.fields.values())):
+            break
+    return first or failures[0]

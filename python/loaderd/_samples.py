@@ -15,7 +15,8 @@ import numpy as np
 from ._link import Field
 
 Array = np.ndarray[Any, Any]
-Description = dict[str, tuple[str, tuple[int, ...]] | None]
+FieldType = tuple[str, tuple[int, ...]]  # A dtype and a shape.
+Description = dict[str, FieldType | None]
 
 LENGTH_SUFFIX = "_length"
 _MINIFLOATS = ("bfloat16", "float8_e4m3fn", "float8_e5m2")  # NumPy lacks them, so they travel as bits.
@@ -33,10 +34,16 @@ def _unfit(name: str, text: str, code: int = errno.EINVAL) -> UnfitSample:
     return UnfitSample(f'the field "{name}" {text}', code)
 
 
+def _same_fields(name: str) -> str:
+    if name.isdigit():
+        return "give every sample the same number of parts (if they are one row, return an array)"
+    return "give every sample the same fields"
+
+
 def surplus(names: Collection[str], known: Collection[str]) -> UnfitSample:
     """The error for a sample with more fields than the first had."""
     name = next(name for name in names if name not in known)
-    return _unfit(name, "is not in other samples; give every sample the same fields, or use `select`")
+    return _unfit(name, f"is not in other samples; {_same_fields(name)}, or use `select`")
 
 
 @functools.lru_cache(maxsize=1)
@@ -51,6 +58,10 @@ def split(sample: object) -> dict[str, Any]:
         return dict(zip(names, sample, strict=True))
     if isinstance(sample, Mapping):
         return {str(key): value for key, value in sample.items()}
+    if sample is None:
+        raise UnfitSample(
+            'the dataset returned None; to skip a sample, raise an error and give on_error="replace"'
+        )
     return {"data": sample}
 
 
@@ -74,6 +85,10 @@ def _from_tensor(name: str, tensor: Any) -> tuple[Array, str | None]:
 
 def _from_sequence(name: str, value: Any) -> Array:
     try:
+        # Stacking would promote them, and ids would come out as floats.
+        stacks = isinstance(value, (list, tuple)) and len(value) > 1 and getattr(value[0], "shape", None)
+        if stacks and len(dtypes := {np.asarray(part).dtype.name for part in value}) > 1:
+            raise ValueError(f"it has parts of {' and '.join(sorted(dtypes))}")
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise _unfit(name, f"does not make one array ({error}); give each part a field of its own") from None
@@ -87,6 +102,8 @@ def as_array(name: str, value: object) -> tuple[Array, str | None]:
         array = _from_sequence(name, value)
     elif isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
         return _from_tensor(name, value)
+    elif isinstance(value, Mapping):
+        raise _unfit(name, "is a dict within the sample; move its items up, or leave it out with `select`")
     else:
         raise _unfit(
             name,
@@ -165,7 +182,7 @@ class FieldWriter:
 
     def write(self, rows: Array, row: int, values: Mapping[str, Any]) -> None:
         if self._name not in values:
-            raise _unfit(self._name, "is missing; give every sample the same fields")
+            raise _unfit(self._name, f"is missing; {_same_fields(self._name)}")
         array, minifloat = as_array(self._name, values[self._name])
         column = self._column
         if array.shape != column.shape:
@@ -189,7 +206,9 @@ class FieldWriter:
             remedy = "`length` evens out only the first dimension, so resize it in the transform"
         else:
             expected = str(shape)
-            remedy = "resize it in the transform, or give the field a `length` to pad and cut to"
+            remedy = "resize it in the transform"
+            if array.shape == (0,) or (array.ndim == len(shape) and array.shape[1:] == shape[1:]):
+                remedy += ", or give the field a `length` to pad and cut to"
         raise _unfit(self._name, f"has the shape {array.shape} and not {expected}; {remedy}")
 
     def _padding(self) -> Array:

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import warnings
-from typing import Any
+from typing import Any, NoReturn
 
 from . import _native
 from ._framework import Shard
@@ -63,6 +63,8 @@ class Session:
         self._views: dict[int, list[list[Any]]] = {}  # By slot, shard and field.
         self._lent: tuple[_native.Lease, list[int]] | None = None
         self._spec = {**spec, "devices": placement.devices}
+        if isinstance(select := spec.get("select"), list | tuple):  # A tuple's fields are numbered.
+            self._spec["select"] = [str(name) if type(name) is int else name for name in select]
         try:
             supply.complete(self._spec)
             if "subset" in spec:
@@ -135,11 +137,18 @@ class Session:
             while lease is None:
                 lease = self.stream.acquire(0 if self._supply.work() else _WAIT_MS)
         except (OSError, ValueError) as error:
-            explained = self._supply.explain(error)
-            if explained is error:
-                raise
-            raise explained from explained.__cause__
+            self._raise(error)
         return lease or None
+
+    def seek(self, epoch: int, position: int) -> None:
+        try:
+            self.stream.seek(epoch, position)
+        except (OSError, ValueError) as error:
+            self._raise(error)
+
+    def _raise(self, error: Exception) -> NoReturn:
+        explained = self._supply.explain(error)
+        raise explained from explained.__cause__
 
     def copy(self, lease: _native.Lease) -> list[Any]:
         """The batch's fields as the user's own arrays. The slot goes back once they are made."""

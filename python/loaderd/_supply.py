@@ -26,10 +26,20 @@ def _is_source(value: Any) -> bool:
     )
 
 
+def _torch_type(name: str) -> Any:
+    """For isinstance, without importing torch."""
+    return getattr(sys.modules.get("torch.utils.data"), name, ())
+
+
 def is_dataset(data: Any) -> bool:
     """Whether the samples come from Python code, as opposed to files or arrays."""
     if _is_source(data) or isinstance(data, tuple | Mapping) or hasattr(data, "__dlpack__"):
         return False
+    if isinstance(data, _torch_type("IterableDataset")):
+        raise TypeError(
+            f"{type(data).__name__} is an IterableDataset, which has no order to share or resume; give a "
+            "dataset with __len__ and __getitem__"
+        )
     if hasattr(data, "__len__") and hasattr(data, "__getitem__"):
         return True
     raise TypeError(
@@ -46,6 +56,8 @@ def _to_numpy(value: Any, what: str) -> tuple[NDArray[Any], str]:
         if dtype.startswith(("bfloat", "float8")):
             tensor = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
         return tensor.numpy(), dtype
+    if isinstance(value, _torch_type("Dataset")) or hasattr(value, "__getitems__"):
+        raise TypeError(f"{what} is a Python dataset; give one dataset by itself, such as a single split")
     try:
         array = np.asarray(value)
     except ValueError as error:

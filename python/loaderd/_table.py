@@ -213,3 +213,11 @@ class Table:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._session is not None:
+            raise TypeError("a table in use cannot be pickled or copied; make one in each process")
+        return vars(self) | {"_landed": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _asked=collections.deque(), _landed=weakref.WeakKeyDictionary())

@@ -40,6 +40,14 @@ class _Note:
 
 def _worker_run(job: Job, address: _Note, trouble: _Note, supervisor: int) -> None:
     _fork.bind_to(supervisor)
+    link: Link | None = None
+
+    def link_drop() -> None:
+        """A process that the dataset forks would keep the socket open, and so hide this one's death."""
+        if link:
+            link.close()
+
+    os.register_at_fork(after_in_child=link_drop)
     pause_s = _FIRST_PAUSE_S
     while True:
         try:
@@ -47,7 +55,7 @@ def _worker_run(job: Job, address: _Note, trouble: _Note, supervisor: int) -> No
                 maker = Maker(job, link)
                 while True:
                     maker.serve()
-                    _fork.flush_output()  # A worker ends by SIGKILL.
+                    _fork.flush_output()  # A worker may end by SIGKILL.
                     pause_s = _FIRST_PAUSE_S
         except ConnectionError:  # The consumer will open the stream again, with this daemon or the next.
             time.sleep(pause_s)
@@ -55,6 +63,21 @@ def _worker_run(job: Job, address: _Note, trouble: _Note, supervisor: int) -> No
         except OSError as error:
             trouble.write(f"a worker cannot serve the stream: {error}")
             return
+
+
+def _workers_end(workers: set[int]) -> None:
+    for pid in workers:
+        os.kill(pid, signal.SIGTERM)
+    deadline = time.monotonic() + _fork.GRACE_S
+    while workers := {pid for pid in workers if not _fork.reap(pid, os.WNOHANG)}:
+        left_s = deadline - time.monotonic()
+        if left_s <= 0:
+            break
+        signal.sigtimedwait((signal.SIGCHLD,), left_s)
+    for pid in workers:
+        os.kill(pid, signal.SIGKILL)
+    for pid in workers:
+        _fork.reap(pid)
 
 
 def _supervisor_run(job: Job, count: int, address: _Note, trouble: _Note, consumer: int) -> None:
@@ -76,10 +99,7 @@ def _supervisor_run(job: Job, count: int, address: _Note, trouble: _Note, consum
     except OSError as error:
         trouble.write(f"cannot start {count} workers: {error}; lower num_workers")
     finally:
-        for pid in workers:
-            os.kill(pid, signal.SIGKILL)
-        for pid in workers:
-            _fork.reap(pid)
+        _workers_end(workers)
 
 
 def _supervisor_stop(pid: int, consumer: int) -> None:

@@ -128,3 +128,18 @@ def test_the_graphsage_example_learns(tmp_path, capsys, device):
     spec.loader.exec_module(example)
     example.train(tmp_path / "features.npy", nodes=4000, steps=20, device=device)
     assert float(capsys.readouterr().out.split()[-1]) > 0.7
+
+
+def test_an_iterable_dataset_and_a_dataset_among_arrays_are_refused():
+    class Endless(torch.utils.data.IterableDataset):
+        def __len__(self):
+            return 4
+
+        def __iter__(self):
+            return iter(range(4))
+
+    with pytest.raises(TypeError, match="Endless is an IterableDataset"):
+        loaderd.Loader(Endless(), batch_size=2)
+    splits = {"train": torch.utils.data.TensorDataset(torch.arange(4))}
+    with pytest.raises(TypeError, match="field 'train' is a Python dataset"):
+        len(loaderd.Loader(splits, batch_size=2, framework="numpy"))

@@ -77,6 +77,30 @@ def test_length_pads_and_cuts_and_select_skips_text():
     assert_same(lengths, np.int8([3, 3, 2, 1, 0]))
 
 
+@workers
+def test_a_field_that_starts_empty_gets_the_type_of_later_samples(num_workers):
+    def make(i):
+        return [2**60 + 1] * i, [[0.5, 1]] * (i // 2), np.zeros(0, "u1")
+
+    fields = {0: {"length": 1}, 1: {"length": 1}}
+    ids, boxes, none = epoch(3, make, batch_size=3, num_workers=num_workers, fields=fields, select=[0, 1, 2])
+    assert_same(ids, np.array([[0], [2**60 + 1], [2**60 + 1]]))
+    assert_same(boxes, np.array([[[0, 0]], [[0, 0]], [[0.5, 1]]]))
+    assert_same(none, np.zeros((3, 0), "u1"))
+
+
+def test_a_dataset_beyond_the_address_space_is_explained():
+    with pytest.raises(MemoryError, match=r'field "data": .* address space.*__len__'):
+        epoch(10**12, lambda _: np.zeros(1000), batch_size=1)
+
+
+def test_a_loop_after_an_error_gives_the_same_traceback():
+    with load(4, lambda i: 1 // (2 - i), batch_size=1, num_workers=1) as loader:
+        for _ in range(2):
+            with pytest.raises(ValueError, match=r"sample 2: .*\nTraceback"):
+                list(loader)
+
+
 @pytest.mark.parametrize("source", ["float64", "int64", "uint8", "bool"])
 @pytest.mark.parametrize("target", ["bool", "int8", "uint64", "float16", "complex64"])
 def test_dtype_converts_as_it_does_for_arrays(source, target):
@@ -94,7 +118,9 @@ def test_dtype_converts_as_it_does_for_arrays(source, target):
         (np.zeros((1, 2)), np.zeros((1, 3)), {"length": 2}, r"not \(any, 2\)"),
         (1, "one", {}, "type str.*`select`"),
         (1, None, {}, "type NoneType"),
-        (1, {"nested": 1}, {}, "type dict"),
+        (1, {"nested": 1}, {}, "is a dict within the sample"),
+        (np.zeros((3, 4)), np.zeros((3, 5)), {}, "resize it in the transform$"),
+        (np.zeros((2, 1)), (np.zeros(1), np.ones(1, int)), {}, "parts of float64 and int64"),
         ([1], ["one"], {}, "dtype <U3"),
         ([[1], [2]], [[1], [2, 3]], {}, "does not make one array"),
         (1, 1.5, {}, "holds 1.5, which does not fit int64"),
@@ -121,6 +147,8 @@ def test_a_sample_that_does_not_fit_is_named_whatever_on_error_says(good, bad, o
         (2, str, {}, 'sample 0: the field "data" is of type str'),
         (2, lambda i: {"ab"[i]: 1}, {}, 'sample 1: the field "a" is missing'),
         (2, lambda i: (1,) * (i + 1), {}, 'sample 1: the field "1" is not in other samples'),
+        (2, lambda i: None if i else (1, 2), {}, "sample 1: the dataset returned None.*on_error"),
+        (2, lambda i: [7] * (2 - i), {}, "if they are one row, return an array"),
         (2, lambda i: (), {}, "no field"),
         (2, lambda i: [0] * 300, {}, "300 parts"),
         (2, lambda i: {"mix": i}, {}, 'cannot be called "mix"'),

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -127,6 +128,63 @@ def test_a_killed_process_is_replaced_and_no_sample_is_lost(victim):
     assert pids[-1] != pids[0]
 
 
+def test_a_death_is_noticed_though_the_worker_has_forked(tmp_path):
+    hold, release = os.pipe()
+
+    def make(i):
+        if i == 3 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            if os.fork() == 0:
+                os.read(hold, 1)
+            os._exit(1)
+        return i
+
+    try:
+        assert list(epoch(8, make, batch_size=2, num_workers=1)[0]) == list(range(8))
+    finally:
+        os.write(release, b"x")
+        os.close(hold)
+        os.close(release)
+
+
+def test_queues_and_managers_of_multiprocessing_work():
+    context = multiprocessing.get_context("fork")
+    queue = context.Queue()
+    queue.put(None)  # Starts its thread, which a fork leaves behind.
+    assert queue.get() is None
+    with context.Manager() as manager:
+        cache = manager.dict({i: 10 * i for i in range(8)})
+        (values,) = epoch(8, lambda i: queue.put(i) or cache[i], batch_size=4, num_workers=2)
+    assert list(values) == list(range(0, 80, 10))
+    seen = set()
+    while len(seen) < 8:
+        seen.add(queue.get(timeout=DEADLINE_S))
+
+
+def test_a_queue_that_nobody_reads_holds_nothing_up():
+    queue = multiprocessing.get_context("fork").Queue()
+    (values,) = epoch(4, lambda i: queue.put(bytes(1 << 20)) or i, batch_size=2, num_workers=1)
+    assert list(values) == [0, 1, 2, 3]
+
+
+def test_closing_lets_a_sample_release_its_lock():
+    context = multiprocessing.get_context("fork")
+    lock, locked = context.Lock(), context.Semaphore(0)
+
+    def make(i):
+        if i == 1:
+            with lock:
+                locked.release()
+                while True:
+                    time.sleep(0.01)
+        return i
+
+    with load(2, make, batch_size=1, num_workers=1) as loader:
+        len(loader)
+        assert locked.acquire(timeout=DEADLINE_S)
+    assert lock.acquire(block=False)
+
+
 def deadly_at(*bad):
     return lambda i: os.kill(os.getpid(), signal.SIGKILL) if i in bad else i
 
@@ -186,9 +244,19 @@ def ctl(daemon, tmp_path):
     return Ctl(tmp_path, daemon)
 
 
-def test_closing_does_not_wait_for_a_sample_that_hangs(ctl):
-    with load(4, lambda i: signal.pause() if i == 3 else os.getpid(), batch_size=2, num_workers=1) as loader:
-        ((worker, _),) = next(iter(loader))
+def test_closing_ends_a_sample_that_hangs(ctl):
+    hung = multiprocessing.get_context("fork").RawValue("q")
+
+    def make(i):
+        if i == 3:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            hung.value = os.getpid()
+            signal.pause()
+        return i
+
+    with load(4, make, batch_size=2, num_workers=1) as loader:
+        len(loader)
+        worker = wait_for(lambda: hung.value, "the sample")
     assert not is_running(worker)
     wait_for(lambda: not ctl.streams(), "the stream's end")
 
@@ -201,6 +269,7 @@ def test_the_status_says_when_python_is_the_limit(ctl):
         return index
 
     with load(4, make, batch_size=2, num_workers=1) as loader, ThreadPoolExecutor(1) as thread:
+        len(loader)  # Forked while loaderctl starts, the workers would hold its pipes open.
         batch = thread.submit(loader.peek)
         try:
             wait_for(lambda: [stream.get("limit") for stream in ctl.streams()] == ["python"], "the limit")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -92,6 +93,20 @@ def test_closing_one_table_of_two_on_a_file_spares_the_other_and_its_own_results
     for call in (untaken.result, lambda: closed.gather([0])):
         with pytest.raises(ValueError, match="closed"):
             call()
+
+
+def test_a_value_that_does_not_fit_ends_the_table():
+    with table(np.array([1, 1000]), fields={"data": {"dtype": "int8"}}) as features:
+        for ids in ([1], [0]):
+            with pytest.raises(ValueError, match="sample 1 holds 1000"):
+                features.gather(ids).result()
+
+
+def test_a_table_can_be_pickled_until_it_is_used():
+    with pickle.loads(pickle.dumps(table())) as features:
+        check(features, [3, 1])
+        with pytest.raises(TypeError, match="in use"):
+            pickle.dumps(features)
 
 
 def test_column_slices_of_one_array_stay_apart():
