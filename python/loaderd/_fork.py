@@ -12,7 +12,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 
-GRACE_S = 1  # For a child to unwind.
+GRACE_S = 1  # For a child to finish what it is doing.
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -21,10 +21,6 @@ _KEPT_HEAP_BYTES = 256 << 20
 _FOREIGN_DESCRIPTORS = ("socket:", "/dev/nvidia", "/dev/dri/", "/dmabuf", "/memfd:loaderd")
 
 _libc = ctypes.CDLL(None)
-
-
-class _Stopped(BaseException):
-    """Unwinds a child, so that it lets go of locks that it shares with other processes."""
 
 
 def _multiprocessing_run(hook: str) -> None:
@@ -61,8 +57,8 @@ def fork(main: Callable[[], None]) -> int:
 
 def _queues_flush() -> None:
     """A queue that nobody reads would keep the child for ever, so an alarm ends it."""
-    signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGALRM})
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGALRM,))
     signal.alarm(GRACE_S)
     _multiprocessing_run("_run_finalizers")
 
@@ -73,16 +69,14 @@ def _child_run(main: Callable[[], None]) -> None:
         # Collecting the parent's garbage would free its CUDA tensors here, and copy every page it visits.
         gc.freeze()
         gc.enable()
-        try:
-            with contextlib.suppress(_Stopped):
-                main()
-        finally:
-            _queues_flush()
+        main()
+        flush_output()
+        _queues_flush()
         status = 0
     except BaseException:
         traceback.print_exc()
-    finally:
         flush_output()
+    finally:
         os._exit(status)
 
 
@@ -107,7 +101,8 @@ def leave_parent() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     signal.set_wakeup_fd(-1)
     # Ctrl-C, and whatever else the parent handles, is the parent's business even when sent to the group.
-    for number in signal.valid_signals():
+    # Not SIGTERM, even for a moment: that would discard one that is pending.
+    for number in signal.valid_signals() - {signal.SIGTERM}:
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -121,19 +116,12 @@ def leave_parent() -> None:
         _libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_HEAP_BYTES)
 
 
-def _stop(*_: object) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    raise _Stopped
-
-
 def bind_to(parent: int) -> None:
-    """Readies this child for a dataset. It dies with the thread that forked it, and unwinds on SIGTERM."""
+    """Readies this child for a dataset. It dies with the thread that forked it, and lets signals in."""
     signal_at_parents_death(signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(0)
     _multiprocessing_run("_run_after_forkers")
-    signal.signal(signal.SIGTERM, _stop)
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 

@@ -112,9 +112,10 @@ class Job:
 
 
 class Maker:
-    """Serves the tasks of one link."""
+    """Serves the tasks of one link. Once `stopping`, it gives up with a ConnectionError."""
 
-    def __init__(self, job: Job, link: Link) -> None:
+    def __init__(self, job: Job, link: Link, stopping: Callable[[], bool] = bool) -> None:
+        self._stopping = stopping
         self._job = job
         self.link = link
         self._writers: list[FieldWriter] = []
@@ -159,6 +160,8 @@ class Maker:
             for writer, offset in zip(self._writers, task.offsets, strict=True)
         ]
         for row in range(count):
+            if self._stopping():
+                raise ConnectionAbortedError
             try:
                 values = split(sample_of(row))
                 if len(values) > len(columns) and not self._job.selected:

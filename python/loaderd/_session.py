@@ -222,9 +222,10 @@ class Session:
                 pass
         finally:
             try:
-                self._supply.close()
-            finally:
-                # The stream goes first, so that the daemon never refills a slot that is still lent.
+                # The stream goes first, so that the daemon never refills a slot that is still lent, and so
+                # that idle workers wake.
                 if hasattr(self, "stream"):
                     self.stream.close()
+            finally:
                 self._lent, self._memory, self._views = None, None, {}
+                self._supply.close()

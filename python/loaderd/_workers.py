@@ -33,12 +33,15 @@ class _Note:
     def read(self) -> str:
         return os.fsdecode(self._page[: self._page.find(b"\0", 0)])
 
+    def is_written(self) -> bool:
+        return self._page[0] != 0
+
     def write(self, text: str) -> None:
         data = os.fsencode(text)[: mmap.PAGESIZE - 1] + b"\0"
         self._page[: len(data)] = data
 
 
-def _worker_run(job: Job, address: _Note, trouble: _Note, supervisor: int) -> None:
+def _worker_run(job: Job, address: _Note, trouble: _Note, stop: _Note, supervisor: int) -> None:
     _fork.bind_to(supervisor)
     link: Link | None = None
 
@@ -49,15 +52,15 @@ def _worker_run(job: Job, address: _Note, trouble: _Note, supervisor: int) -> No
 
     os.register_at_fork(after_in_child=link_drop)
     pause_s = _FIRST_PAUSE_S
-    while True:
+    while not stop.is_written():
         try:
             with contextlib.closing(Link(address.read(), job.token)) as link:
-                maker = Maker(job, link)
+                maker = Maker(job, link, stop.is_written)
                 while True:
                     maker.serve()
                     _fork.flush_output()  # A worker may end by SIGKILL.
                     pause_s = _FIRST_PAUSE_S
-        except ConnectionError:  # The consumer will open the stream again, with this daemon or the next.
+        except ConnectionError:  # Unless it is closing, the consumer will open the stream again.
             time.sleep(pause_s)
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
         except OSError as error:
@@ -65,9 +68,10 @@ def _worker_run(job: Job, address: _Note, trouble: _Note, supervisor: int) -> No
             return
 
 
-def _workers_end(workers: set[int]) -> None:
-    for pid in workers:
-        os.kill(pid, signal.SIGTERM)
+def _workers_end(workers: set[int], stop: _Note) -> None:
+    """They stop between two samples, where they hold none of the dataset's locks. The stream's end wakes
+    those that are idle."""
+    stop.write("stop")
     deadline = time.monotonic() + _fork.GRACE_S
     while workers := {pid for pid in workers if not _fork.reap(pid, os.WNOHANG)}:
         left_s = deadline - time.monotonic()
@@ -85,6 +89,7 @@ def _supervisor_run(job: Job, count: int, address: _Note, trouble: _Note, consum
     _fork.signal_at_parents_death(signal.SIGCHLD)
     supervisor = os.getpid()
     workers: set[int] = set()
+    stop = _Note()
     try:
         while os.getppid() == consumer:
             for pid in list(workers):
@@ -92,14 +97,14 @@ def _supervisor_run(job: Job, count: int, address: _Note, trouble: _Note, consum
                     workers.remove(pid)
                     os.write(2, f"loaderd: worker {pid} {how}\n".encode())
             while len(workers) < count and not trouble.read():
-                workers.add(_fork.fork(lambda: _worker_run(job, address, trouble, supervisor)))
+                workers.add(_fork.fork(lambda: _worker_run(job, address, trouble, stop, supervisor)))
             woken = signal.sigtimedwait((signal.SIGCHLD, signal.SIGTERM), _PARENT_CHECK_S)
             if woken and woken.si_signo == signal.SIGTERM:
                 break
     except OSError as error:
         trouble.write(f"cannot start {count} workers: {error}; lower num_workers")
     finally:
-        _workers_end(workers)
+        _workers_end(workers, stop)
 
 
 def _supervisor_stop(pid: int, consumer: int) -> None:

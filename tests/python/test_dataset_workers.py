@@ -167,22 +167,31 @@ def test_a_queue_that_nobody_reads_holds_nothing_up():
     assert list(values) == [0, 1, 2, 3]
 
 
-def test_closing_lets_a_sample_release_its_lock():
-    context = multiprocessing.get_context("fork")
-    lock, locked = context.Lock(), context.Semaphore(0)
+def test_closing_leaves_no_shared_lock_taken(capfd):
+    lock = multiprocessing.get_context("fork").Lock()
 
     def make(i):
-        if i == 1:
-            with lock:
-                locked.release()
-                while True:
-                    time.sleep(0.01)
+        with lock:
+            time.sleep(0.001)
         return i
 
-    with load(2, make, batch_size=1, num_workers=1) as loader:
+    for _ in range(10):
+        with load(1000, make, batch_size=8, num_workers=4) as loader:
+            next(iter(loader))
+        assert lock.acquire(block=False)
+        lock.release()
+    assert capfd.readouterr().err == ""
+
+
+def test_a_consumer_that_handles_sigterm_can_close_at_once():
+    program = """
+import signal, loaderd
+signal.signal(signal.SIGTERM, print)
+for _ in range(10):
+    with loaderd.Loader(range(8), batch_size=2, num_workers=1) as loader:
         len(loader)
-        assert locked.acquire(timeout=DEADLINE_S)
-    assert lock.acquire(block=False)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=DEADLINE_S)
 
 
 def deadly_at(*bad):
@@ -249,7 +258,6 @@ def test_closing_ends_a_sample_that_hangs(ctl):
 
     def make(i):
         if i == 3:
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
             hung.value = os.getpid()
             signal.pause()
         return i

@@ -73,6 +73,27 @@ Test(device_copies, gathers_from_pinned_memory) {
     }
 }
 
+Test(device_copies, more_large_copies_than_a_list_holds) {
+    static struct copy copies[1100];
+    const uint64_t row_bytes = 32 * KIB, bytes = ARRAY_COUNT(copies) * row_bytes;
+    rig_create(true);
+    device_ring_destroy(ring);
+    ring = ring_of(device, bytes);
+    uint8_t *expected = malloc(bytes);
+    cr_assert_not_null(expected);
+    for (size_t i = 0; i < ARRAY_COUNT(copies); i++) {
+        copies[i] = (struct copy){source.base + random_at(SEED, i) % (RING_BYTES - row_bytes), i * row_bytes,
+                                  row_bytes};
+        memcpy(expected + i * row_bytes, copies[i].from, row_bytes);
+    }
+    struct job job;
+    job_submit(&job, ring, copies, ARRAY_COUNT(copies));
+    cr_assert_eq(job_await(&job), 0);
+    export_expect(device_ring_export(ring), 0, expected, bytes);
+    free(expected);
+    rig_destroy(true);
+}
+
 Test(device_copies, gathers_from_pageable_memory) {
     gather_check(false);
 }
