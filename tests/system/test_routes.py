@@ -27,7 +27,7 @@ def settled_field(ctl):
         (np.ones(WIDE, "f4"), {"devices": [gpu(1), "cpu"]}, {}, "on the host"),
         (np.ones(WIDE, "f4"), {}, {"config": {"pin_budget_bytes": 4096}}, "pin_budget_bytes allows 4.0 KiB"),
         (np.ones(WIDE, "f4"), {}, {"env": {"LOADERD_SIM_VERSION": "12040"}}, "driver 570"),
-        (np.ones(WIDE, "f4"), {}, {"env": {"LOADERD_SIM_FAIL": "cuMemHostRegister:2"}}, "cannot pin"),
+        (np.ones(WIDE, "f4"), {"prefetch": 1}, {"env": {"LOADERD_SIM_PIN_LIMIT": "1000000"}}, "cannot pin"),
     ],
     ids=["small", "swapped", "converted", "host", "budget", "old-driver", "refused"],
 )
