@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,11 @@ from ._dlpack import TYPES, Export
 from ._framework import CAPTURING, CPU, GPU_PREFIXES, Framework, Shard
 from ._native import Memory
 from ._transform import Field
+
+# malloc maps a block this large afresh, and faults on small pages would take longer than the copy.
+_FRESH_BYTES = 32 << 20
+_MADV_HUGEPAGE = 14  # Pythons that were built for old systems lack the name.
+_libc = ctypes.CDLL(None)
 
 
 def _public_stream_handle(ordinal: int) -> int:
@@ -26,6 +32,9 @@ _stream_handle: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStr
 def _host_clone(view: torch.Tensor) -> torch.Tensor:
     """Copies on this thread. `clone` waits for OpenMP's, for milliseconds when the cores are busy."""
     copy = torch.empty_like(view)
+    if copy.nbytes >= _FRESH_BYTES:
+        start = copy.data_ptr() - copy.data_ptr() % mmap.PAGESIZE
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(copy.nbytes), _MADV_HUGEPAGE)
     ctypes.memmove(copy.data_ptr(), view.data_ptr(), view.nbytes)
     return copy
 

@@ -143,3 +143,10 @@ def test_an_iterable_dataset_and_a_dataset_among_arrays_are_refused():
     splits = {"train": torch.utils.data.TensorDataset(torch.arange(4))}
     with pytest.raises(TypeError, match="field 'train' is a Python dataset"):
         len(loaderd.Loader(splits, batch_size=2, framework="numpy"))
+
+
+def test_a_large_gather_reaches_the_host_whole():
+    x = random_array(2, (50, 100_001))
+    ids = np.random.default_rng(2).integers(len(x), size=400)
+    with loaderd.Table(x, max_rows=len(ids), prefetch=1, framework="torch", device="cpu") as features:
+        assert_same(features.gather(ids).result()[0].numpy(), x[ids])
