@@ -16,16 +16,14 @@ TRIAL_LIMIT_S = 300
 TURN_S = 0.2
 Result = dict[str, Any]
 
-_stopped_s = [
-    memoryview(bytearray(8)).cast("d")
-]  # A trial's process has its own last, which the parent writes.
+_stopped_s = memoryview(bytearray(8)).cast("d")  # In a trial's process, one that the parent writes.
 
 
 def clock() -> float:
     """Seconds, without those for which this trial was stopped."""
     while True:
-        stopped_s, now = _stopped_s[-1][0], time.perf_counter()
-        if stopped_s == _stopped_s[-1][0]:
+        stopped_s, now = _stopped_s[0], time.perf_counter()
+        if stopped_s == _stopped_s[0]:
             return now - stopped_s
 
 
@@ -40,7 +38,8 @@ class _Trial:
         self._pid = os.fork()
         if self._pid == 0:
             os.setpgid(0, 0)
-            _stopped_s.append(self._stopped_s)
+            global _stopped_s
+            _stopped_s = self._stopped_s
             os.kill(os.getpid(), signal.SIGSTOP)
             try:
                 theirs.send(run())
