@@ -228,6 +228,20 @@ def test_workers_keep_the_datasets_files_but_no_socket(tmp_path):
     assert (list(values), set(sockets)) == (list(range(8)), {1})
 
 
+def test_workers_write_into_the_daemons_memory_and_none_of_dev_shm():
+    def mapped(part):
+        return {line for line in Path("/proc/self/maps").read_text().splitlines() if part in line}
+
+    inherited = mapped("/dev/shm")  # Such as other tests' semaphores.
+
+    def make(_):
+        return len(mapped("/memfd:loaderd (")), len(mapped("/dev/shm") - inherited)
+
+    slots, shm = epoch(4, make, batch_size=2, num_workers=2)
+    assert slots.all()
+    assert not shm.any()
+
+
 def test_ctrl_c_spares_workers_and_the_consumers_own_sample():
     with load(100, whose, batch_size=2, num_workers=1, prefetch=1) as loader:
         _, (worker, _), (supervisor, _) = loader.peek()

@@ -23,7 +23,7 @@ static struct process daemon_with_data(void) {
 SCENARIO(trays, every_layout_is_right_through_seeks_and_a_change_of_route) {
     static const char *const layouts[] = {
         "'batch_size': 100, 'prefetch': 7, 'devices': ['cuda:0'], 'tail': 'pad'",
-        "'batch_size': 90, 'prefetch': 11, 'devices': [['cuda:1', 'cuda:2'], 'cuda:3'], 'tail': 'uneven'",
+        "'batch_size': 90, 'prefetch': 19, 'devices': [['cuda:1', 'cuda:2'], 'cuda:3'], 'tail': 'uneven'",
         "'batch_size': 36, 'prefetch': 39, 'devices': ['cuda:0'], 'select': ['label', 'wide']",
     };
     struct process daemon = daemon_with_data();
