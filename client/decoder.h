@@ -18,7 +18,6 @@ struct decoder_ops {
     int (*create)(int ordinal, void **out, struct error *err);
     void (*destroy)(void *decoder);
 
-    /* Returns once the GPU has finished, also after a failure. -EAGAIN means that it is unharmed, and that
-     * the CPU should make these rows. */
+    /* Returns once the GPU has finished, also after a failure. */
     int (*run)(void *decoder, const struct decoder_job *jobs, size_t count, struct error *err);
 };

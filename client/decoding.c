@@ -8,22 +8,13 @@
 #include "client/ring.h"
 #include "common/util.h"
 
-/* While one prepares its batch and one waits for the end of its own, the third keeps the hardware busy. */
-#define THREADS_A_SHARD 3U
-
-/* Going back for the CPU's rows drops all that was made ahead. If that recurs within so many batches, the CPU
- * gets twice as many steps each time. */
-#define RECENT_BATCHES 100U
-#define MOST_CPU_STEPS (1U << 16)
-
 struct pending {
     const struct ring_view *view;
     struct proto_ready ready;
     uint32_t shards_left;
-    bool has_jobs, refused;
 };
 
-/* Its thread's alone, once that has started. */
+/* One shard's. It is its thread's alone, once that has started. */
 struct lane {
     struct decoding *decoding;
     uint32_t shard;
@@ -43,9 +34,7 @@ struct decoding {
     pthread_mutex_t lock; /* Covers the rest, but for the lanes. It is taken before the queue's. */
     pthread_cond_t changed;
     struct pending pending[PROTO_MAX_SLOTS]; /* Circular. */
-    uint64_t added, delivered, started[PROTO_MAX_SHARDS];
-    uint32_t cpu_steps, good_batches; /* At the last refusal, and since. */
-    struct error refusal;             /* The first. */
+    uint64_t added, delivered;
     bool stopping;
 
     struct lane lanes[];
@@ -57,6 +46,14 @@ static bool axis_is_valid(const struct proto_axis *axis, uint64_t side, uint64_t
            (uint64_t)axis->pad + axis->count <= row_side;
 }
 
+static bool scan_is_valid(const struct proto_scan *scan, uint64_t bytes) {
+    uint32_t most_blocks = scan->components == 3 ? 2 : 1;
+    return (scan->components == 1 || scan->components == 3) && scan->luma_across - 1 < most_blocks &&
+           scan->luma_down - 1 < most_blocks &&
+           (uint64_t)scan->width * scan->height <= PROTO_JPEG_MAX_PIXELS && scan->marks >= 2 &&
+           sizeof(struct proto_tables) + scan->marks * sizeof(struct proto_mark) <= bytes;
+}
+
 static bool jpeg_is_valid(const struct proto_jpeg *jpeg, const struct layout *layout) {
     if (jpeg->field >= layout->field_count || jpeg->offset_bytes > layout->ring.jpeg_bytes ||
         jpeg->bytes > PROTO_JPEG_MAX_BYTES || jpeg->bytes > layout->ring.jpeg_bytes - jpeg->offset_bytes)
@@ -64,9 +61,9 @@ static bool jpeg_is_valid(const struct proto_jpeg *jpeg, const struct layout *la
     const struct proto_field *field = &layout->fields[jpeg->field];
     return field->form == PROTO_FORM_FIXED && field->item_bytes == 1 && field->ndim == 3 &&
            field->row_bytes <= INT32_MAX && (field->shape[2] == 1 || field->shape[2] == 3) &&
-           (uint64_t)jpeg->width * jpeg->height <= PROTO_JPEG_MAX_PIXELS &&
-           axis_is_valid(&jpeg->x, jpeg->width, field->shape[1]) &&
-           axis_is_valid(&jpeg->y, jpeg->height, field->shape[0]);
+           scan_is_valid(&jpeg->scan, jpeg->bytes) &&
+           axis_is_valid(&jpeg->x, jpeg->scan.width, field->shape[1]) &&
+           axis_is_valid(&jpeg->y, jpeg->scan.height, field->shape[0]);
 }
 
 /* Copies and checks what the daemon has left to the lane's shard. */
@@ -99,48 +96,29 @@ static int jobs_load(struct lane *lane, const struct pending *pending, size_t *c
     return 0;
 }
 
-static int shard_decode(struct lane *lane, const struct pending *pending, size_t *count, struct error *err) {
+static int shard_decode(struct lane *lane, const struct pending *pending, struct error *err) {
     if (!queue_wants(lane->decoding->queue, pending->ready.generation))
         return 0;
-    int rc = jobs_load(lane, pending, count, err);
-    if (rc < 0 || !*count)
+    size_t count = 0;
+    int rc = jobs_load(lane, pending, &count, err);
+    if (rc < 0 || !count)
         return rc;
     if (!gpu_background_begin())
         return gpu_background_refused(err);
-    rc = lane->decoding->ops->run(lane->decoder, lane->jobs, *count, err);
+    rc = lane->decoding->ops->run(lane->decoder, lane->jobs, count, err);
     gpu_background_end();
     return rc;
 }
 
-static void batch_deliver(struct decoding *decoding, const struct pending *pending) {
-    decoding->good_batches += pending->has_jobs && !pending->refused;
-    if (pending->refused && queue_wants(decoding->queue, pending->ready.generation)) {
-        bool recurs = decoding->cpu_steps && decoding->good_batches < RECENT_BATCHES;
-        decoding->cpu_steps =
-            recurs ? (uint32_t)min_u64(UINT64_C(2) * decoding->cpu_steps, MOST_CPU_STEPS) : 1;
-        decoding->good_batches = 0;
-        queue_redo(decoding->queue, pending->ready.generation, decoding->cpu_steps);
-    }
-    /* The queue no longer wants a batch that was skipped or refused, and only frees its slot. */
+/* Every lane takes the batches in order, so they finish in order too. Of a batch that was skipped or has
+ * failed, the queue only frees the slot. */
+static void shard_finish(struct decoding *decoding, struct pending *pending) {
+    if (--pending->shards_left)
+        return;
     struct error err;
     if (queue_add(decoding->queue, &pending->ready, 1, &err) < 0)
         queue_fail(decoding->queue, &err);
-}
-
-static void shard_finish(struct decoding *decoding, struct pending *pending, int rc,
-                         const struct error *err) {
-    if (rc == -EAGAIN && !decoding->refusal.code)
-        error_write(&decoding->refusal, rc, "%s, so the CPU decodes that batch", err->text);
-    if (rc < 0 && rc != -EAGAIN)
-        queue_fail(decoding->queue, err);
-    pending->refused |= rc < 0;
-    pending->shards_left--;
-    for (; decoding->delivered < decoding->added; decoding->delivered++) {
-        const struct pending *first = &decoding->pending[decoding->delivered % PROTO_MAX_SLOTS];
-        if (first->shards_left)
-            break;
-        batch_deliver(decoding, first);
-    }
+    decoding->delivered++;
     pthread_cond_broadcast(&decoding->changed);
 }
 
@@ -153,19 +131,18 @@ static void *lane_run(void *argument) {
         gpu_background_end();
     }
     pthread_mutex_lock(&decoding->lock);
-    while (!decoding->stopping) {
-        if (decoding->started[lane->shard] == decoding->added) {
+    for (uint64_t next = 0; !decoding->stopping;) {
+        if (next == decoding->added) {
             pthread_cond_wait(&decoding->changed, &decoding->lock);
             continue;
         }
-        struct pending *pending = &decoding->pending[decoding->started[lane->shard]++ % PROTO_MAX_SLOTS];
+        struct pending *pending = &decoding->pending[next++ % PROTO_MAX_SLOTS];
         pthread_mutex_unlock(&decoding->lock);
         struct error err;
-        size_t count = 0;
-        int rc = shard_decode(lane, pending, &count, &err);
+        if (shard_decode(lane, pending, &err) < 0)
+            queue_fail(decoding->queue, &err);
         pthread_mutex_lock(&decoding->lock);
-        pending->has_jobs |= count > 0;
-        shard_finish(decoding, pending, rc, &err);
+        shard_finish(decoding, pending);
     }
     pthread_mutex_unlock(&decoding->lock);
     return NULL;
@@ -189,8 +166,8 @@ static int lane_start(struct lane *lane, const struct context *context, struct e
 int decoding_create(const struct decoder_ops *ops, const struct ring_view *view, struct decoding **out,
                     struct error *err) {
     const struct layout *layout = &view->layout;
-    uint32_t lanes = layout->shard_count * THREADS_A_SHARD;
-    struct decoding *decoding = *out = calloc(1, sizeof *decoding + lanes * sizeof *decoding->lanes);
+    struct decoding *decoding = *out =
+        calloc(1, sizeof *decoding + layout->shard_count * sizeof *decoding->lanes);
     if (!decoding)
         return error_no_memory(err);
     *decoding = (struct decoding){.ops = ops,
@@ -199,9 +176,9 @@ int decoding_create(const struct decoder_ops *ops, const struct ring_view *view,
                                   .lock = PTHREAD_MUTEX_INITIALIZER,
                                   .changed = PTHREAD_COND_INITIALIZER};
     int rc = 0;
-    while (rc == 0 && decoding->lane_count < lanes) {
+    while (rc == 0 && decoding->lane_count < layout->shard_count) {
         struct lane *lane = &decoding->lanes[decoding->lane_count];
-        *lane = (struct lane){.decoding = decoding, .shard = decoding->lane_count++ / THREADS_A_SHARD};
+        *lane = (struct lane){.decoding = decoding, .shard = decoding->lane_count++};
         rc = lane_start(lane, view->contexts[lane->shard], err);
     }
     return rc;
@@ -231,10 +208,9 @@ void decoding_destroy(struct decoding *decoding) {
 }
 
 int decoding_add(struct decoding *decoding, const struct ring_view *view, const struct proto_ready *ready,
-                 size_t count, struct warnings *warnings, struct error *err) {
+                 size_t count, struct error *err) {
     pthread_mutex_lock(&decoding->lock);
-    int rc =
-        decoding->refusal.code ? warnings_add(warnings, PROTO_TOPIC_DECODER, decoding->refusal.text, err) : 0;
+    int rc = 0;
     for (size_t i = 0; rc == 0 && i < count; i++) {
         if (ready[i].slot >= view->layout.ring.slot_count ||
             decoding->added - decoding->delivered == PROTO_MAX_SLOTS)

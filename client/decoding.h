@@ -4,11 +4,10 @@
 
 #include "client/decoder.h"
 #include "client/queue.h"
-#include "client/warnings.h"
 
 struct decoding;
 
-/* Starts threads for each of the ring's shards. After a failure too, `*out` needs decoding_destroy, which
+/* Starts a thread for each of the ring's shards. After a failure too, `*out` needs decoding_destroy, which
  * takes NULL, and must follow a drain. */
 int decoding_create(const struct decoder_ops *ops, const struct ring_view *view, struct decoding **out,
                     struct error *err);
@@ -16,9 +15,9 @@ void decoding_destroy(struct decoding *decoding);
 
 /* The rest is for the I/O thread. */
 
-/* In place of queue_add. It also passes on what the user should be told. */
+/* In place of queue_add. */
 int decoding_add(struct decoding *decoding, const struct ring_view *view, const struct proto_ready *ready,
-                 size_t count, struct warnings *warnings, struct error *err);
+                 size_t count, struct error *err);
 
 /* Waits until the queue has all that was added. It must come before the ring is replaced. Takes NULL. */
 void decoding_drain(struct decoding *decoding);

@@ -134,8 +134,7 @@ static int message_receive(struct io_thread *thread, struct error *err) {
         thread->delivered = true;
         thread->delivered_generation = message.ready[count - 1].generation;
         if (thread->decoding)
-            return decoding_add(thread->decoding, ring_view(thread->ring), message.ready, count,
-                                thread->warnings, err);
+            return decoding_add(thread->decoding, ring_view(thread->ring), message.ready, count, err);
         return queue_add(thread->queue, message.ready, count, err);
     }
     case PROTO_MEMORY:

@@ -4,6 +4,7 @@
 
 #include "client/connect/connector.h"
 #include "client/decoding.h"
+#include "client/warnings.h"
 
 struct io_thread;
 

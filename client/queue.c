@@ -234,7 +234,6 @@ static int batch_take(struct queue *queue, loaderd_batch **out) {
     queue->held_count++;
     queue->held_slots |= BIT(batch->slot);
     queue->batches_taken++;
-    queue->next.cpu_steps -= queue->next.cpu_steps > 0;
     atomic_fetch_or_explicit(&shared_of(queue->ring)->taken_slots, BIT(batch->slot), memory_order_relaxed);
     ring_keep(queue->ring);
     *out = ready_pop(queue);
@@ -419,15 +418,6 @@ bool queue_wants(struct queue *queue, uint32_t generation) {
     return wanted;
 }
 
-void queue_redo(struct queue *queue, uint32_t generation, uint32_t cpu_steps) {
-    pthread_mutex_lock(&queue->lock);
-    if (is_wanted(queue, generation)) {
-        queue->next.cpu_steps = queue->ready_count + cpu_steps;
-        position_move(queue, queue->next.epoch, queue->next.position);
-    }
-    notify_and_unlock(queue);
-}
-
 int queue_set_waiting(struct queue *queue, bool waiting) {
     int rc = queue_lock(queue);
     if (rc < 0)
@@ -465,9 +455,7 @@ int queue_socket(struct queue *queue, char *name, size_t name_bytes) {
 struct queue_status queue_status(struct queue *queue) {
     bool locked = queue_lock(queue) == 0;
     struct queue_status status = {.ring = queue->ring,
-                                  .next = {.epoch = queue->next.epoch,
-                                           .position = queue->next.position,
-                                           .cpu_steps = queue->next.cpu_steps},
+                                  .next = {.epoch = queue->next.epoch, .position = queue->next.position},
                                   .batches_taken = queue->batches_taken,
                                   .running = is_running(queue),
                                   .starved = is_starved(queue)};

@@ -44,10 +44,6 @@ void queue_stop(struct queue *queue);
 /* Whether a batch of this generation would be returned. Once it would not, it never will. */
 bool queue_wants(struct queue *queue, uint32_t generation);
 
-/* In place of adding a batch of this generation: has the ready ones made again, and then so many steps, all
- * without JPEG files. */
-void queue_redo(struct queue *queue, uint32_t generation, uint32_t cpu_steps);
-
 /* The rest is for the I/O thread. Until it has drained them, the threads of decoding.h may add and fail. */
 
 /* What it has taken over from the callers, and how it will wait. All zeros for each new ring. */

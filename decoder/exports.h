@@ -1,5 +1,5 @@
-/* What libloaderd-decoder.so offers the Python package, which loads it on demand and finds NVIDIA's libraries
- * for it. It is private to that package. Calls give 0 or a negative errno, and any thread may make them. */
+/* What libloaderd-decoder.so offers the Python package, which loads it on demand and finds NVRTC for it.
+ * It is private to that package. Calls give 0 or a negative errno, and any thread may make them. */
 #pragma once
 
 #include "client/decoder.h"
@@ -7,15 +7,13 @@
 
 struct CUstream_st;
 
-/* Each takes a handle from dlopen, which must stay open. They come before the calls that need them. */
+/* Takes a handle from dlopen, which must stay open. It comes before all other calls. */
 int loaderd_decoder_use_nvrtc(void *library, struct error *err);
-int loaderd_decoder_use_nvjpeg(void *library, struct error *err);
 
-/* Needs both. */
 extern const struct decoder_ops loaderd_decoder_ops;
 
-/* These need NVRTC. The first compiles the kernels for a GPU, unless that has been done. The second queues
- * one on a stream of that GPU's primary context. */
+/* The first compiles the kernels for a GPU, unless that has been done. The second queues one on a stream of
+ * that GPU's primary context. */
 int loaderd_decoder_prepare(int ordinal, struct error *err);
 int loaderd_decoder_convert(int ordinal, const struct convert_job *job, struct CUstream_st *cu_stream,
                             struct error *err);

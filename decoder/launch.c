@@ -6,29 +6,36 @@
 
 #include "common/util.h"
 #include "decoder/exports.h"
-#include "decoder/nvidia.h"
+#include "decoder/nvrtc.h"
 
 __asm__(".pushsection .rodata\n"
         "kernels_source:\n"
+        ".incbin \"proto/jpeg.h\"\n"
         ".incbin \"decoder/arguments.h\"\n"
-        ".incbin \"decoder/kernels.cu\"\n"
+        ".incbin \"decoder/prelude.cu\"\n"
+        ".incbin \"decoder/jpeg.cu\"\n"
+        ".incbin \"decoder/resize.cu\"\n"
+        ".incbin \"decoder/convert.cu\"\n"
         ".byte 0\n"
         ".popsection");
 extern const char kernels_source[] __attribute__((visibility("hidden")));
 
 /* They belong to no context, so they last as long as the process and keep no GPU in use. */
 struct kernels {
-    CUkernel resize, convert;
+    CUkernel stages[STAGES], convert;
 };
+
+#define STAGE_NAME(stage, kernel) #kernel,
+static const char *const STAGE_NAMES[] = {STAGE_KERNELS(STAGE_NAME)};
 
 static pthread_mutex_t prepare_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct kernels kernels[PROTO_MAX_GPUS]; /* By ordinal. Under prepare_lock until set, then only read. */
 
 static int compile_refuse(void *program, const char *target, struct error *err) {
     size_t bytes = 0;
-    char *log = nvidia.nvrtcGetProgramLogSize(program, &bytes) == 0 ? calloc(bytes + 1, 1) : NULL;
+    char *log = nvrtc.nvrtcGetProgramLogSize(program, &bytes) == 0 ? calloc(bytes + 1, 1) : NULL;
     if (log)
-        nvidia.nvrtcGetProgramLog(program, log);
+        nvrtc.nvrtcGetProgramLog(program, log);
     error_write(err, -ENODEV, "NVRTC cannot compile with %s (%.500s); install one that knows this GPU",
                 target, log ?: "");
     free(log);
@@ -40,16 +47,16 @@ static int kernels_compile(int major, int minor, char **cubin, struct error *err
     char target[48];
     (void)snprintf(target, sizeof target, "--gpu-architecture=sm_%d%d", major, minor);
     void *program;
-    if (nvidia.nvrtcCreateProgram(&program, kernels_source, "loaderd.cu", 0, NULL, NULL))
+    if (nvrtc.nvrtcCreateProgram(&program, kernels_source, "loaderd.cu", 0, NULL, NULL))
         return error_no_memory(err);
     size_t bytes = 0;
     int rc = 0;
-    if (nvidia.nvrtcCompileProgram(program, 1, (const char *[]){target}) ||
-        nvidia.nvrtcGetCUBINSize(program, &bytes))
+    if (nvrtc.nvrtcCompileProgram(program, 1, (const char *[]){target}) ||
+        nvrtc.nvrtcGetCUBINSize(program, &bytes))
         rc = compile_refuse(program, target, err);
-    else if (!(*cubin = malloc(bytes)) || nvidia.nvrtcGetCUBIN(program, *cubin))
+    else if (!(*cubin = malloc(bytes)) || nvrtc.nvrtcGetCUBIN(program, *cubin))
         rc = error_no_memory(err);
-    nvidia.nvrtcDestroyProgram(&program);
+    nvrtc.nvrtcDestroyProgram(&program);
     return rc;
 }
 
@@ -69,8 +76,9 @@ static int kernels_load(const struct driver *driver, int ordinal, struct error *
     struct kernels loaded;
     if (rc == 0)
         result = driver->cuLibraryLoadData(&library, cubin, NULL, NULL, 0, NULL, NULL, 0)
-                     ?: driver->cuLibraryGetKernel(&loaded.resize, library, "resize")
                      ?: driver->cuLibraryGetKernel(&loaded.convert, library, "convert");
+    for (unsigned i = 0; rc == 0 && result == CUDA_SUCCESS && i < STAGES; i++)
+        result = driver->cuLibraryGetKernel(&loaded.stages[i], library, STAGE_NAMES[i]);
     free(cubin);
     if (result != CUDA_SUCCESS)
         return driver_error(
@@ -103,9 +111,9 @@ static CUresult launch(const struct context *context, CUkernel kernel, uint64_t 
                                            NULL);
 }
 
-CUresult launch_resize(const struct context *context, uint64_t jobs, uint32_t count, uint64_t pixels,
-                       CUstream cu_stream) {
-    return launch(context, kernels[context->ordinal].resize, pixels, count, &jobs, cu_stream);
+CUresult launch_stage(const struct context *context, enum stage stage, uint64_t jobs, uint32_t count,
+                      uint64_t threads, CUstream cu_stream) {
+    return launch(context, kernels[context->ordinal].stages[stage], threads, count, &jobs, cu_stream);
 }
 
 int loaderd_decoder_convert(int ordinal, const struct convert_job *job, CUstream cu_stream,

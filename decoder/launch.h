@@ -2,8 +2,9 @@
 #pragma once
 
 #include "common/gpu/context.h"
+#include "decoder/arguments.h"
 
 /* After loaderd_decoder_prepare, with the context current. `jobs` is the device address of so many of
- * resize_job, whose largest row has `pixels`. */
-CUresult launch_resize(const struct context *context, uint64_t jobs, uint32_t count, uint64_t pixels,
-                       CUstream cu_stream);
+ * image_job. Each gets about so many threads, and any number gives the same result. */
+CUresult launch_stage(const struct context *context, enum stage stage, uint64_t jobs, uint32_t count,
+                      uint64_t threads, CUstream cu_stream);

@@ -44,7 +44,6 @@
  *
  * JPEG files. A client that opens with PROTO_OPEN_DECODES may get batches in which some rows of images are
  * not written yet. It finds their files in memory 0, as proto_jpeg describes, and writes those rows itself.
- * If it cannot, it seeks back to that batch with `cpu_steps`.
  *
  * Remote data. When a request or a stream first meets a URL, and whenever its keys need renewing, the daemon
  * sends NEED_ACCESS, between any two other messages. The client answers each with one ACCESS.
@@ -69,6 +68,7 @@
 #include <stdint.h>
 
 #include "common/gpu/uuid.h"
+#include "proto/jpeg.h"
 
 #define PROTO_MAGIC 0x4452444cU /* "LDRD" */
 #define PROTO_VERSION 2U
@@ -190,12 +190,11 @@ enum proto_topic {
     PROTO_TOPIC_REPLACED = 1,
     PROTO_TOPIC_LABELS = 2,
     PROTO_TOPIC_PALETTE = 3,
-    PROTO_TOPIC_DECODER = 4, /* The client's own. */
-    PROTO_TOPIC_PAGES = 5,
-    PROTO_TOPIC_PATTERN = 6,
-    PROTO_TOPIC_NPY_HEADER = 7,
-    PROTO_TOPIC_INDEX = 8,
-    PROTO_TOPIC_CUT = 9, /* Plus the field's number. */
+    PROTO_TOPIC_PAGES = 4,
+    PROTO_TOPIC_PATTERN = 5,
+    PROTO_TOPIC_NPY_HEADER = 6,
+    PROTO_TOPIC_INDEX = 7,
+    PROTO_TOPIC_CUT = 8, /* Plus the field's number. */
     PROTO_TOPICS = PROTO_TOPIC_CUT + PROTO_MAX_FIELDS,
 };
 
@@ -260,8 +259,7 @@ PROTO_SIZE(proto_access, PROTO_BODY_BYTES);
 struct proto_open {
     uint64_t job; /* Equal for the ranks of one job. */
     uint64_t epoch, position;
-    uint32_t flags;
-    uint32_t cpu_steps; /* As in proto_seek. */
+    uint32_t flags, reserved;
 };
 PROTO_SIZE(proto_open, 32);
 
@@ -363,8 +361,7 @@ PROTO_SIZE(proto_release, 8);
 
 struct proto_seek {
     uint64_t epoch, position; /* At most INT64_MAX and epoch_samples. */
-    uint32_t generation;
-    uint32_t cpu_steps; /* The daemon decodes every image of so many steps from there. */
+    uint32_t generation, reserved;
 };
 PROTO_SIZE(proto_seek, 24);
 
@@ -533,16 +530,27 @@ struct proto_axis {
     uint32_t reversed; /* The `count` pixels come last first. */
 };
 
+/* The top of a baseline JPEG's image. */
+struct proto_scan {
+    uint32_t width, height;
+    uint32_t components;             /* 1 for grey, or 3 for YCbCr. */
+    uint32_t luma_across, luma_down; /* A group's blocks: 1 or 2, and 1 for grey. */
+    uint32_t interval;               /* The groups from one restart to the next, or 0. */
+    uint32_t marks;                  /* At least 2. */
+};
+
 /* The room for JPEG files starts with `jpeg_fields` of these for each of the slice's rows. */
 struct proto_jpeg {
-    uint64_t offset_bytes; /* Of the file, within the room. */
+    uint64_t offset_bytes; /* Of what jpeg.h describes, within the room. */
     uint32_t bytes;        /* 0 if the daemon has written the row. */
     uint32_t field;        /* It is uint8 of shape [height, width, 1 or 3]. */
-    uint32_t width, height;
-    uint32_t bicubic, reserved; /* The filter is Pillow's bicubic one, and not its bilinear one. */
+    uint32_t bicubic;      /* The filter is Pillow's bicubic one, and not its bilinear one. */
+    struct proto_scan scan;
     struct proto_axis x, y;
 };
-PROTO_SIZE(proto_jpeg, 88);
+PROTO_SIZE(proto_jpeg, 104);
+PROTO_SIZE(proto_tables, 1408);
+PROTO_SIZE(proto_mark, 8);
 
 /* How far the files start after their descriptions. */
 static inline uint64_t proto_jpegs_bytes(uint64_t slice_rows, uint32_t jpeg_fields) {

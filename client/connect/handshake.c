@@ -20,8 +20,7 @@ static int open_send(struct connection *connection, struct wait *wait, const str
                               .epoch = request->start.epoch,
                               .position = request->start.position,
                               .flags = (request->fingerprint ? PROTO_OPEN_RESUME : 0) |
-                                       (request->decodes ? PROTO_OPEN_DECODES : 0),
-                              .cpu_steps = request->start.cpu_steps};
+                                       (request->decodes ? PROTO_OPEN_DECODES : 0)};
     int rc = connection_send_text(connection, wait, request->directory, directory_bytes, err);
     if (rc == 0)
         rc = connection_send_text(connection, wait, fingerprint, strlen(fingerprint) + 1, err);

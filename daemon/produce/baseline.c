@@ -1,8 +1,6 @@
 /* The segments are those of ITU-T T.81, annex B. */
 #include "daemon/produce/baseline.h"
 
-#include <endian.h>
-
 #include "common/buffer.h"
 #include "daemon/produce/huffman.h"
 
@@ -10,7 +8,6 @@ enum marker {
     MARKER_FRAME = 0xc0,
     MARKER_HUFFMAN = 0xc4,
     MARKER_RESTART = 0xd0,
-    MARKER_START = 0xd8,
     MARKER_END = 0xd9,
     MARKER_SCAN = 0xda,
     MARKER_QUANTIZATION = 0xdb,
@@ -20,21 +17,23 @@ enum marker {
     MARKER_COMMENT = 0xfe,
 };
 
-#define MARKER_BYTES 2UL
 #define LARGEST_GROUP_LINES 16U
-#define BLOCK_VALUES 64U
+#define QUANTIZATIONS 4U
 
 struct baseline_checker {
     struct huffman *huffman;
-    struct buffer data;
+    /* Of the last check. */
+    struct proto_tables tables;
+    struct buffer marks, data;
+    size_t marks_bytes, data_bytes;
 };
 
 struct frame {
     uint64_t width, height, interval;
-    const uint8_t *stored_height;
     const uint8_t *components; /* For each: its id, its sampling and its quantization table. */
     uint64_t component_count;
-    unsigned quantizations, huffmans; /* One bit for each that is defined. */
+    const uint8_t *quantizations[QUANTIZATIONS];
+    unsigned huffmans; /* One bit for each that is defined. */
 };
 
 struct baseline_checker *baseline_checker_create(void) {
@@ -48,6 +47,7 @@ struct baseline_checker *baseline_checker_create(void) {
 void baseline_checker_destroy(struct baseline_checker *checker) {
     if (!checker)
         return;
+    buffer_clear(&checker->marks);
     buffer_clear(&checker->data);
     free(checker->huffman);
     free(checker);
@@ -63,17 +63,16 @@ static bool huffman_read(struct baseline_checker *checker, struct cursor *segmen
 }
 
 static bool quantization_read(struct cursor *segment, struct frame *frame) {
-    const uint8_t *table = cursor_take(segment, 1 + BLOCK_VALUES);
-    if (!table || *table > 3)
+    const uint8_t *table = cursor_take(segment, 1 + PROTO_BLOCK_VALUES);
+    if (!table || *table >= QUANTIZATIONS)
         return false;
-    frame->quantizations |= 1U << *table;
+    frame->quantizations[*table] = table + 1;
     return true;
 }
 
 static bool frame_read(struct cursor *segment, struct frame *frame) {
     if (frame->components || !cursor_skip(segment, "\x08"))
         return false;
-    frame->stored_height = segment->next;
     if (!cursor_integer(segment, 2, true, &frame->height) ||
         !cursor_integer(segment, 2, true, &frame->width) ||
         !cursor_integer(segment, 1, true, &frame->component_count))
@@ -96,11 +95,11 @@ static bool scan_read(struct cursor *segment, const struct frame *frame) {
     for (size_t i = 0; i < frame->component_count; i++, scan += 2) {
         const uint8_t *component = frame->components + 3 * i;
         if (scan[0] != component[0] || scan[1] != (i ? 0x11 : 0) ||
-            (frame->huffmans >> (i ? 2 : 0) & 3) != 3 || component[2] > 3 ||
-            !(frame->quantizations >> component[2] & 1))
+            (frame->huffmans >> (i ? 2 : 0) & 3) != 3 || component[2] >= QUANTIZATIONS ||
+            !frame->quantizations[component[2]])
             return false;
     }
-    return scan[0] == 0 && scan[1] == BLOCK_VALUES - 1 && scan[2] == 0;
+    return scan[0] == 0 && scan[1] == PROTO_BLOCK_VALUES - 1 && scan[2] == 0;
 }
 
 static bool segment_read(struct baseline_checker *checker, uint64_t marker, struct cursor segment,
@@ -133,20 +132,16 @@ static bool segment_read(struct baseline_checker *checker, uint64_t marker, stru
 }
 
 /* Leaves `file` at the scan's data. */
-static bool header_read(struct baseline_checker *checker, struct cursor *file, struct frame *frame,
-                        const uint8_t **body) {
+static bool header_read(struct baseline_checker *checker, struct cursor *file, struct frame *frame) {
     if (!cursor_skip(file, "\xff\xd8"))
         return false;
     for (uint64_t marker = 0, bytes; marker != MARKER_SCAN;) {
-        const uint8_t *start = file->next;
         if (!cursor_skip(file, "\xff") || !cursor_integer(file, 1, true, &marker) ||
             !cursor_integer(file, 2, true, &bytes) || bytes < 2)
             return false;
         struct cursor segment = {cursor_take(file, bytes - 2), bytes - 2};
         if (!segment.next || !segment_read(checker, marker, segment, frame))
             return false;
-        if (!*body && marker < MARKER_APPLICATION)
-            *body = start;
     }
     return true;
 }
@@ -165,69 +160,77 @@ static uint8_t *data_take(struct cursor *file, uint8_t *to, uint64_t expected) {
     }
 }
 
-/* Where the first so many bytes of what data_take has copied end in the file. */
-static const uint8_t *data_skip(const uint8_t *from, size_t bytes) {
-    for (const uint8_t *escape; (escape = memchr(from, 0xff, bytes)); from = escape + 2)
-        bytes -= escape + 1 - from;
-    return from + bytes;
-}
-
-/* Walks the groups that hold the first lines, and gives their end in the file, or NULL. Of the others it
- * checks only the markers. */
-static const uint8_t *scan_check(struct baseline_checker *checker, struct cursor file,
-                                 const struct frame *frame, uint64_t lines) {
-    if (!buffer_reserve(&checker->data, file.left_bytes + HUFFMAN_OVERRUN_BYTES))
-        return NULL;
-    uint64_t sampling = frame->components[1], across = div_up(frame->width, 8 * (sampling >> 4));
-    uint64_t left = across * div_up(frame->height, 8 * (sampling & 15));
-    uint64_t wanted = across * div_up(lines, 8 * (sampling & 15));
-    struct huffman_data data = {.start = checker->data.data,
-                                .luma_blocks = (sampling >> 4) * (sampling & 15)};
-    data.blocks = data.luma_blocks + frame->component_count - 1;
-    const uint8_t *cut = NULL;
+/* Walks the groups that hold the first lines, and keeps their data and marks. Of the others it checks only
+ * the markers. */
+static bool scan_check(struct baseline_checker *checker, struct cursor file, const struct proto_scan *scan,
+                       uint64_t whole_height) {
+    uint64_t across = div_up(scan->width, UINT64_C(8) * scan->luma_across);
+    uint64_t left = across * div_up(whole_height, UINT64_C(8) * scan->luma_down);
+    uint64_t wanted = across * div_up(scan->height, UINT64_C(8) * scan->luma_down);
+    uint64_t intervals = min_u64(div_up(wanted, scan->interval ?: wanted), file.left_bytes);
+    uint64_t most_marks = file.left_bytes / HUFFMAN_MARK_BYTES + intervals + 1;
+    if (!buffer_reserve(&checker->data, file.left_bytes + HUFFMAN_OVERRUN_BYTES) ||
+        !buffer_reserve(&checker->marks, most_marks * sizeof(struct proto_mark)))
+        return false;
+    struct proto_mark *marks = (struct proto_mark *)checker->marks.data;
+    struct huffman_data data = {.luma_blocks = scan->luma_across * scan->luma_down};
+    data.blocks = data.luma_blocks + scan->components - 1;
     for (unsigned restart = 0; left; restart++) {
-        uint64_t groups = min_u64(frame->interval ?: left, left), walked = min_u64(groups, wanted);
+        uint64_t groups = min_u64(scan->interval ?: left, left), walked = min_u64(groups, wanted);
         left -= groups;
         wanted -= walked;
-        const uint8_t *from = file.next;
-        uint8_t *end = data_take(&file, checker->data.data, left ? MARKER_RESTART + restart % 8 : MARKER_END);
+        uint8_t *start = checker->data.data + data.origin.bit / 8;
+        uint8_t *end = data_take(&file, start, left ? MARKER_RESTART + restart % 8 : MARKER_END);
         if (!end)
-            return NULL;
+            return false;
         if (!walked)
             continue;
         memset(end, 0, HUFFMAN_OVERRUN_BYTES);
-        data.bytes = end - data.start;
+        data.start = start;
+        data.bytes = end - start;
         data.groups = groups;
-        size_t bytes = huffman_walk(checker->huffman, &data, walked);
+        size_t bytes = huffman_walk(checker->huffman, &data, walked, &marks);
         if (!bytes || (walked == groups && bytes != data.bytes))
-            return NULL;
-        if (!wanted)
-            cut = data_skip(from, bytes);
+            return false;
+        data.origin.bit += 8 * bytes;
+        data.origin.value += walked * data.blocks * PROTO_BLOCK_VALUES;
     }
-    return cut;
+    *marks++ = data.origin;
+    checker->marks_bytes = (uint8_t *)marks - checker->marks.data;
+    checker->data_bytes = round_up(data.origin.bit / 8, sizeof(uint32_t));
+    return true;
+}
+
+static void tables_keep(struct baseline_checker *checker, const struct frame *frame) {
+    for (size_t i = 0; i < frame->component_count; i++)
+        memcpy(checker->tables.quantization[i], frame->quantizations[frame->components[3 * i + 2]],
+               PROTO_BLOCK_VALUES);
+    for (unsigned i = 0; i < 4; i++)
+        checker->tables.huffman[i / 2][i % 2] = *huffman_table(checker->huffman, i / 2, i % 2);
 }
 
 bool baseline_check(struct baseline_checker *checker, struct cursor file, uint32_t lines,
                     struct baseline *out) {
     struct frame frame = {0};
-    const uint8_t *body = NULL;
-    if (!header_read(checker, &file, &frame, &body))
+    if (!header_read(checker, &file, &frame))
         return false;
-    uint64_t height = min_u64(round_up(lines, LARGEST_GROUP_LINES), frame.height);
-    const uint8_t *end = scan_check(checker, file, &frame, height);
-    buffer_trim(&checker->data);
-    if (end)
-        *out = (struct baseline){.width = (uint32_t)frame.width,
-                                 .height = (uint32_t)height,
-                                 .bytes = MARKER_BYTES + (size_t)(end - body) + MARKER_BYTES,
-                                 .body = body,
-                                 .height_offset_bytes = frame.stored_height - body};
-    return end;
+    out->scan =
+        (struct proto_scan){.width = (uint32_t)frame.width,
+                            .height = (uint32_t)min_u64(round_up(lines, LARGEST_GROUP_LINES), frame.height),
+                            .components = (uint32_t)frame.component_count,
+                            .luma_across = frame.components[1] >> 4,
+                            .luma_down = frame.components[1] & 15,
+                            .interval = (uint32_t)frame.interval};
+    if (!scan_check(checker, file, &out->scan, frame.height))
+        return false;
+    tables_keep(checker, &frame);
+    out->scan.marks = (uint32_t)(checker->marks_bytes / sizeof(struct proto_mark));
+    out->bytes = sizeof checker->tables + checker->marks_bytes + checker->data_bytes;
+    return true;
 }
 
-void baseline_write(const struct baseline *jpeg, uint8_t *to) {
-    uint8_t *body = mempcpy(to, (uint8_t[]){0xff, MARKER_START}, MARKER_BYTES);
-    memcpy(mempcpy(body, jpeg->body, jpeg->bytes - 2 * MARKER_BYTES), (uint8_t[]){0xff, MARKER_END},
-           MARKER_BYTES);
-    memcpy(body + jpeg->height_offset_bytes, &(uint16_t){htobe16((uint16_t)jpeg->height)}, sizeof(uint16_t));
+void baseline_write(const struct baseline_checker *checker, uint8_t *to) {
+    to = mempcpy(to, &checker->tables, sizeof checker->tables);
+    to = mempcpy(to, checker->marks.data, checker->marks_bytes);
+    memcpy(to, checker->data.data, checker->data_bytes);
 }

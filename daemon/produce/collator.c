@@ -170,7 +170,7 @@ static int jpeg_room_plan(struct producer *producer, const struct spec *spec, co
     struct field *field = recipe->field;
     int rc = lengths_guess(producer, recipe, err);
     uint64_t rows = spec->global_rows / spec->world / spec->slice_count;
-    uint64_t mean_bytes = min_u64(field->mean_length, MOST_JPEG_ROOM_BYTES) + KIB;
+    uint64_t mean_bytes = min_u64(field->mean_length, MOST_JPEG_ROOM_BYTES) + sizeof(struct proto_tables);
     field->jpeg_room_bytes =
         min_u64(rows * mean_bytes * 3 / 2 + 2 * field->most_length, MOST_JPEG_ROOM_BYTES);
     field->jpeg_entry = entry;

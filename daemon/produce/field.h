@@ -73,9 +73,8 @@ enum fill_target {
 struct offload {
     struct offload_area *area; /* NULL if the stream leaves none. */
     uint64_t first_row;        /* Within the slice. */
-    bool allowed, overflows;   /* For a field that needs the GPU, and for any other. */
-    bool
-        postpones_caching; /* Filling the image cache would now leave more to the GPU, perhaps for nothing. */
+    bool overflows;            /* The workers are behind, so fields that need not use the GPU do. */
+    bool postpones_caching;    /* Filling the image cache would leave more to the GPU, perhaps for nothing. */
 };
 
 struct fill {

@@ -10,13 +10,11 @@
 
 #include "common/util.h"
 
-#define LONGEST_CODE 16U
 #define WINDOW_BITS 11U
 #define WINDOWS (1U << WINDOW_BITS)
 
 /* A block has two parts, its DC code and its AC codes. A state is PART times the number of parts that have
  * ended, plus the number of the block's values so far. */
-#define BLOCK_VALUES 64U
 #define PART 256U
 
 #define UNROLLED _Pragma("GCC unroll 32")
@@ -28,17 +26,18 @@
 #define LEAST_SCOUTED_BITS (4 * KIB * 8) /* Falling into step takes some hundreds of bytes. */
 #define MOST_SCOUTED_BITS (192 * KIB * 8)
 
-static_assert(ROUND_STEPS * (LONGEST_CODE + 11) / 8 + 16 < HUFFMAN_OVERRUN_BYTES, "a round stays within it");
+static_assert(ROUND_STEPS * (PROTO_LONGEST_CODE + 11) / 8 + 16 < HUFFMAN_OVERRUN_BYTES,
+              "a round stays within it");
 
 /* What one or more codes and their values take, and what they do to the state: add, then mask. A step of no
- * bits is none. It adds BLOCK_VALUES, so that it looks like one that overfills the block. */
+ * bits is none. It adds PROTO_BLOCK_VALUES, so that it looks like one that overfills the block. */
 struct step {
     uint8_t bits;
     uint16_t add;
     int8_t mask;
 };
 
-#define NO_STEP ((struct step){0, BLOCK_VALUES, -1})
+#define NO_STEP ((struct step){0, PROTO_BLOCK_VALUES, -1})
 
 struct table {
     /* By the next bits: the step of all the codes that lie within them, as what it adds to a place. */
@@ -47,7 +46,8 @@ struct table {
     struct step one[WINDOWS]; /* That of the first code. */
     bool is_ac;
     size_t stored_bytes;
-    uint8_t stored[LONGEST_CODE + 256]; /* The count of each length, and then the symbols. */
+    uint8_t stored[PROTO_LONGEST_CODE + 256]; /* The count of each length, and then the symbols. */
+    struct proto_huffman sorted;
 };
 
 struct mark {
@@ -81,6 +81,8 @@ struct huffman {
     const struct table
         *pattern[2 * HUFFMAN_MOST_BLOCKS + ROUND_STEPS]; /* Each part's, from a group's first. */
     struct trail trails[SCOUTS];
+    struct proto_mark origin, *next_mark;
+    uint64_t next_mark_bit;
 };
 
 struct huffman *huffman_create(void) {
@@ -92,16 +94,16 @@ static struct step symbol_step(bool is_ac, unsigned code_bits, unsigned symbol) 
     if (!is_ac)
         return symbol <= 11 ? (struct step){code_bits + value_bits, PART + 1, -1} : NO_STEP;
     if (symbol == 0)
-        return (struct step){code_bits, PART, -(int)BLOCK_VALUES};
+        return (struct step){code_bits, PART, -(int)PROTO_BLOCK_VALUES};
     bool allowed = (value_bits || zeros == 15) && value_bits <= 10;
     return allowed ? (struct step){code_bits + value_bits, zeros + 1, -1} : NO_STEP;
 }
 
 /* The step of the code at the top of `bits`, however long. */
 static struct step table_search(const struct table *table, uint64_t bits) {
-    const uint8_t *symbols = table->stored + LONGEST_CODE;
+    const uint8_t *symbols = table->stored + PROTO_LONGEST_CODE;
     uint64_t first = 0;
-    for (unsigned length = 1; length <= LONGEST_CODE; length++) {
+    for (unsigned length = 1; length <= PROTO_LONGEST_CODE; length++) {
         uint64_t count = table->stored[length - 1], place = (bits >> (64 - length)) - first;
         if (place < count)
             return symbol_step(table->is_ac, length, symbols[place]);
@@ -114,19 +116,31 @@ static struct step table_search(const struct table *table, uint64_t bits) {
 /* `code_bits` has the length of each window's first code. A value's bits may lie past the window. */
 static struct step steps_join(const struct table *table, const uint8_t *code_bits, unsigned window) {
     struct step all = table->one[window];
-    while (all.bits < WINDOW_BITS && all.add < BLOCK_VALUES) {
+    while (all.bits < WINDOW_BITS && all.add < PROTO_BLOCK_VALUES) {
         unsigned rest = (window << all.bits) % WINDOWS;
         struct step next = table->one[rest];
-        if (all.bits + code_bits[rest] > WINDOW_BITS || (all.add + next.add) & BLOCK_VALUES)
+        if (all.bits + code_bits[rest] > WINDOW_BITS || (all.add + next.add) & PROTO_BLOCK_VALUES)
             break;
         all = (struct step){all.bits + next.bits, all.add + next.add, next.mask};
     }
     return all;
 }
 
+static void table_sort(struct table *table) {
+    unsigned code = 0, place = 0;
+    for (unsigned i = 0; i < PROTO_LONGEST_CODE; i++) {
+        table->sorted.offsets[i] = (uint8_t)(place - code);
+        place += table->stored[i];
+        code += table->stored[i];
+        table->sorted.limits[i] = (uint16_t)(code << (PROTO_LONGEST_CODE - 1 - i));
+        code *= 2;
+    }
+    memcpy(table->sorted.symbols, table->stored + PROTO_LONGEST_CODE, place);
+}
+
 static void table_build(struct table *table) {
     uint8_t code_bits[WINDOWS] = {0};
-    const uint8_t *symbol = table->stored + LONGEST_CODE;
+    const uint8_t *symbol = table->stored + PROTO_LONGEST_CODE;
     unsigned window = 0;
     for (unsigned length = 1; length <= WINDOW_BITS; length++) {
         for (unsigned i = 0; i < table->stored[length - 1]; i++) {
@@ -147,29 +161,34 @@ static void table_build(struct table *table) {
 }
 
 bool huffman_define(struct huffman *huffman, bool is_ac, bool is_chroma, struct cursor *segment) {
-    const uint8_t *counts = cursor_take(segment, LONGEST_CODE);
+    const uint8_t *counts = cursor_take(segment, PROTO_LONGEST_CODE);
     if (!counts)
         return false;
     size_t symbols = 0, taken = 0; /* The second counts the longest codes that begin with one of these. */
-    for (unsigned i = 0; i < LONGEST_CODE; i++) {
+    for (unsigned i = 0; i < PROTO_LONGEST_CODE; i++) {
         symbols += counts[i];
         taken = 2 * taken + counts[i];
     }
     const uint8_t *first = cursor_take(segment, symbols);
-    if (!first || symbols > 256 || taken >= 1U << LONGEST_CODE)
+    if (!first || symbols > 256 || taken >= 1U << PROTO_LONGEST_CODE)
         return false;
     for (size_t i = 0; !is_ac && i < symbols; i++)
         if (first[i] > 15)
             return false;
     struct table *table = &huffman->tables[is_ac][is_chroma];
-    size_t bytes = LONGEST_CODE + symbols;
+    size_t bytes = PROTO_LONGEST_CODE + symbols;
     if (table->stored_bytes != bytes || memcmp(table->stored, counts, bytes) != 0) {
         table->is_ac = is_ac;
         table->stored_bytes = bytes;
         memcpy(table->stored, counts, bytes);
+        table_sort(table);
         table_build(table);
     }
     return true;
+}
+
+const struct proto_huffman *huffman_table(const struct huffman *huffman, bool is_ac, bool is_chroma) {
+    return &huffman->tables[is_ac][is_chroma].sorted;
 }
 
 static inline uint64_t bits_load(const uint8_t *data, uint64_t bit) {
@@ -188,9 +207,9 @@ static uint64_t code_take(const struct huffman *huffman, uint64_t place, bool *b
     if (!step.bits)
         step = table_search(table, bits);
     uint64_t sum = at.state + step.add;
-    if (!(sum & BLOCK_VALUES))
+    if (!(sum & PROTO_BLOCK_VALUES))
         return place_of((struct mark){at.bit + step.bits, sum & (uint64_t)step.mask});
-    *broken |= !step.bits || sum % PART != BLOCK_VALUES;
+    *broken |= !step.bits || sum % PART != PROTO_BLOCK_VALUES;
     return place_of(
         (struct mark){at.bit + max_u64(step.bits, 1), at.state / PART * PART + PART + !table->is_ac});
 }
@@ -201,7 +220,7 @@ static inline __attribute__((always_inline)) void step_take(const struct huffman
     const struct table *table = huffman->pattern[mark_of(*place).state / PART];
     uint64_t window = *held >> (64 - WINDOW_BITS), add = table->adds[window];
     *place += add;
-    if (__builtin_expect(*place & BLOCK_VALUES, 0)) {
+    if (__builtin_expect(*place & PROTO_BLOCK_VALUES, 0)) {
         *place = code_take(huffman, *place - add, broken);
         *held = bits_load(huffman->data, mark_of(*place).bit);
         return;
@@ -259,13 +278,24 @@ static void scouts_run(struct huffman *huffman, struct mark from, uint64_t bits)
     }
 }
 
+/* For a mark of the true walk. */
+static void mark_offer(struct huffman *huffman, struct mark mark) {
+    if (mark.bit < huffman->next_mark_bit || mark.bit > huffman->end_bit)
+        return;
+    uint64_t value = mark.state / PART / 2 * PROTO_BLOCK_VALUES + mark.state % PART;
+    *huffman->next_mark++ =
+        (struct proto_mark){huffman->origin.bit + mark.bit, huffman->origin.value + value};
+    huffman->next_mark_bit = mark.bit + UINT64_C(8) * HUFFMAN_MARK_BYTES;
+}
+
 /* Steps on until it has reached the bit or the state. False if a code is wrong or the data ends. */
-static bool walk_to(const struct huffman *huffman, struct mark *walk, struct mark goal) {
+static bool walk_to(struct huffman *huffman, struct mark *walk, struct mark goal) {
     uint64_t group_state = huffman->group_parts * PART;
     struct mark at = {walk->bit, state_in_group(huffman, walk->state)};
     uint64_t earlier = walk->state - at.state, last_bit = min_u64(goal.bit, huffman->end_bit);
     bool broken = false;
     while (!broken && at.bit < last_bit && earlier + at.state < goal.state) {
+        mark_offer(huffman, (struct mark){at.bit, earlier + at.state});
         uint64_t held = bits_load(huffman->data, at.bit), place = place_of(at);
         step_take(huffman, &place, &held, &broken);
         at = mark_of(place);
@@ -279,7 +309,7 @@ static bool walk_to(const struct huffman *huffman, struct mark *walk, struct mar
 }
 
 /* Walks to a mark that is true, and jumps to the last one before the goal. */
-static bool trail_follow(const struct huffman *huffman, const struct trail *trail, struct mark *walk,
+static bool trail_follow(struct huffman *huffman, const struct trail *trail, struct mark *walk,
                          uint64_t goal_state) {
     const struct mark *mark = trail->marks, *last = mark + trail->count - 1;
     for (; mark <= last && walk->state < goal_state; mark++) {
@@ -290,14 +320,20 @@ static bool trail_follow(const struct huffman *huffman, const struct trail *trai
             continue;
         while (last > mark && last->state - mark->state >= goal_state - walk->state)
             last--;
+        for (const struct mark *passed = mark; passed < last; passed++)
+            mark_offer(huffman, (struct mark){passed->bit, walk->state + passed->state - mark->state});
         *walk = (struct mark){last->bit, walk->state + last->state - mark->state};
         break;
     }
     return walk->bit <= huffman->end_bit;
 }
 
-size_t huffman_walk(struct huffman *huffman, const struct huffman_data *data, uint64_t groups) {
+size_t huffman_walk(struct huffman *huffman, const struct huffman_data *data, uint64_t groups,
+                    struct proto_mark **marks) {
     huffman->data = data->start;
+    huffman->origin = data->origin;
+    huffman->next_mark = *marks;
+    huffman->next_mark_bit = 0;
     huffman->end_bit = 8 * (uint64_t)data->bytes;
     huffman->group_parts = UINT64_C(2) * data->blocks;
     for (unsigned i = 0, block = 0; i < ARRAY_COUNT(huffman->pattern); i++) {
@@ -318,5 +354,8 @@ size_t huffman_walk(struct huffman *huffman, const struct huffman_data *data, ui
             if (!trail_follow(huffman, &huffman->trails[i], &walk, goal_state))
                 return 0;
     }
-    return walk_to(huffman, &walk, (struct mark){UINT64_MAX, goal_state}) ? div_up(walk.bit, 8) : 0;
+    if (!walk_to(huffman, &walk, (struct mark){UINT64_MAX, goal_state}))
+        return 0;
+    *marks = huffman->next_mark;
+    return div_up(walk.bit, 8);
 }

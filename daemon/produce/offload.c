@@ -84,10 +84,9 @@ static struct proto_axis axis_describe(const struct axis *axis) {
 /* With "gpu" the cache is not asked, since what it happens to hold would then decide the pixels. */
 static bool row_is_offered(const struct field_fill *fill, uint64_t row) {
     const struct recipe *recipe = fill->recipe;
-    if (recipe->field->needs_gpu)
-        return fill->offload.allowed;
-    return fill->offload.overflows &&
-           !image_cache_holds(column_sample_id(recipe->column, fill->indices[row]));
+    return recipe->field->needs_gpu ||
+           (fill->offload.overflows &&
+            !image_cache_holds(column_sample_id(recipe->column, fill->indices[row])));
 }
 
 bool offload_row(const struct field_fill *fill, uint64_t row, const struct image_options *options,
@@ -104,18 +103,17 @@ bool offload_row(const struct field_fill *fill, uint64_t row, const struct image
     struct baseline jpeg;
     struct view view = view_choose(options, header.width, header.height, fill->keys[row]);
     uint32_t lines = (uint32_t)max_u64(view.y.start + view.y.length + MARGIN_LINES, LEAST_SIDE);
-    if (!checker || !baseline_check(checker, file, lines, &jpeg))
+    if (!checker || !baseline_check(checker, file, lines, &jpeg) || jpeg.bytes > PROTO_JPEG_MAX_BYTES)
         return false;
     uint64_t offset_bytes = atomic_fetch_add(&area->used_bytes, round_up(jpeg.bytes, FILE_ALIGN_BYTES));
     if (offset_bytes + jpeg.bytes > area->bytes)
         return false;
-    baseline_write(&jpeg, area->base + offset_bytes);
+    baseline_write(checker, area->base + offset_bytes);
     row_entries(offload, row)[field->jpeg_entry] =
         (struct proto_jpeg){.offset_bytes = offset_bytes,
                             .bytes = (uint32_t)jpeg.bytes,
                             .field = fill->field_number,
-                            .width = jpeg.width,
-                            .height = jpeg.height,
+                            .scan = jpeg.scan,
                             .bicubic = options->interpolation == INTERPOLATION_BICUBIC,
                             .x = axis_describe(&view.x),
                             .y = axis_describe(&view.y)};

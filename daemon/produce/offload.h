@@ -1,5 +1,5 @@
-/* Leaves JPEG files to the consumer's GPU: puts each in the batch as it is, with the part that its row shows.
- * proto_jpeg describes what the consumer then reads. */
+/* Leaves JPEG files to the consumer's GPU: puts each one's codes in the batch, with the part that its row
+ * shows. proto_jpeg describes what the consumer then reads. */
 #pragma once
 
 #include "daemon/produce/codec/options.h"

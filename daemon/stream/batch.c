@@ -259,8 +259,7 @@ static struct offload task_offload(const struct task *task, uint64_t first_row) 
     struct batch *batch = task->batch;
     return (struct offload){.area = batch->ring->layout.jpeg_fields ? &batch->areas[task->range.slice] : NULL,
                             .first_row = first_row,
-                            .allowed = !batch->cpu_only,
-                            .overflows = !batch->cpu_only && task->overflows,
+                            .overflows = task->overflows,
                             .postpones_caching = task->overflowed_lately && batch->step.epoch == 0};
 }
 

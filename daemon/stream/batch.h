@@ -25,8 +25,6 @@ struct batch {
     uint64_t slice_rows[PROTO_MAX_SHARDS];
     uint64_t first_rows[PROTO_MAX_SHARDS]; /* Each slice's, among the batch's. */
     struct offload_area areas[PROTO_MAX_SHARDS];
-
-    bool cpu_only; /* Set by the scheduler: the consumer has asked for a batch without JPEG files. */
 };
 
 /* One worker's turn: a run of rows of one slice. A bad sample gives way to the next in the epoch's order, so

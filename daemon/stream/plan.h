@@ -22,7 +22,6 @@ struct plan {
     struct fingerprint fingerprint;
     struct step_plan steps;
     uint64_t epoch, position; /* Where the stream starts. */
-    uint32_t cpu_steps;       /* From there, as in proto_seek. */
 };
 
 /* Given a plan that is all zeros but for its spec and manifest, opens the data. Whatever the result,

@@ -115,8 +115,7 @@ json_t *stream_report(const struct plan *plan, struct ring *ring, const struct p
         verdict.advice = advice.text;
     if (strcmp(verdict.limit, "decoding") == 0 && gpu_could_decode(plan, ring))
         verdict.advice =
-            "add cores and workers, or let the GPU help: in Python, install loaderd[nvjpeg] and give "
-            "images \"decoder\": \"auto\"";
+            "add cores and workers, or let the GPU help: in Python, give images \"decoder\": \"auto\"";
     /* A consumer that waits for batches which it has been sent is still decoding them. */
     if (strcmp(verdict.limit, "consumer") == 0 && status.taken.gpu_images && verdict.wait_share > 0.25 &&
         status.untaken_slots > status.prefetch / 2)

@@ -45,7 +45,7 @@ struct scheduler {
     enum state state;
     struct slots slots;
     struct order_cursor next;         /* Of the next step to begin. */
-    uint32_t generation, cpu_steps;   /* As in proto_seek. */
+    uint32_t generation;              /* As in proto_seek. */
     uint64_t in_flight;               /* Tasks and transfers. */
     uint64_t tasks_running;           /* Pending fills included. */
     uint64_t tasks_to_post;           /* Ready to start, and not yet asked of the pool. */
@@ -130,8 +130,6 @@ static void work_schedule(struct scheduler *scheduler) {
                                                      scheduler->next.position);
         scheduler->next = cursor_after(&step);
         prefetcher_begin(scheduler->prefetcher, &step);
-        slot->batch.cpu_only = scheduler->cpu_steps > 0;
-        scheduler->cpu_steps -= slot->batch.cpu_only;
         scheduler->tasks_to_post += slots_begin(&scheduler->slots, slot, &step);
     }
     meter_update(scheduler);
@@ -384,7 +382,6 @@ int scheduler_create(const struct plan *plan, struct ring *ring, const struct sc
     scheduler->lane = (struct pool_lane){
         .run = task_run, .node = node ? node->id : NODE_ANY, .most_running = useful_workers(producer, ring)};
     scheduler->next = (struct order_cursor){plan->epoch, plan->position};
-    scheduler->cpu_steps = plan->cpu_steps;
     tally_move(&scheduler->tally, scheduler->next);
     scheduler->warnings = (struct warnings){.send = events->warned, .user = events->user};
     pthread_mutex_init(&scheduler->lock, NULL);
@@ -527,7 +524,6 @@ static bool seek_is_possible(const struct scheduler *scheduler, const struct pro
 
 static void cursors_move(struct scheduler *scheduler, const struct proto_seek *seek) {
     scheduler->generation = seek->generation;
-    scheduler->cpu_steps = seek->cpu_steps;
     scheduler->next = (struct order_cursor){seek->epoch, seek->position};
     tally_move(&scheduler->tally, scheduler->next);
     work_schedule(scheduler);

@@ -94,7 +94,6 @@ static int stream_plan(struct stream *stream, const struct open_context *context
     if (rc == 0)
         stream_identify(stream);
     plan_allow_offload(plan, request->open.flags & PROTO_OPEN_DECODES);
-    plan->cpu_steps = request->open.cpu_steps;
     if (rc == 0)
         rc = plan_open(plan, context, err) ?: plan_check_offload(plan, err);
     if (rc == 0 && request->version == 1 && plan->producer->length_sets)

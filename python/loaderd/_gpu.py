@@ -1,5 +1,5 @@
-"""Loads libloaderd-decoder.so on demand, with NVIDIA's libraries: the JPEG decoder, and the kernel that
-converts a batch. decoder/exports.h describes the calls."""
+"""Loads libloaderd-decoder.so on demand, with NVRTC: the JPEG decoder, and the kernel that converts a batch.
+decoder/exports.h describes the calls."""
 
 from __future__ import annotations
 
@@ -21,12 +21,10 @@ _MOST_CHANNELS = 4
 _MOST_ELEMENTS = 2**31
 # Compiling takes a few tenths of a second, which smaller batches would never win back.
 _LEAST_ELEMENTS = 2**20
-# Each library's wheel, whose CUDA 12 form has "-cu12" after its name and a folder of its own.
-_WHEELS = {"nvjpeg": "nvjpeg", "nvrtc": "cuda_nvrtc"}
 
 
 class Missing(RuntimeError):
-    """A library of NVIDIA's, or one that is recent enough."""
+    """NVRTC or the driver, or one that is recent enough."""
 
 
 class _Error(ctypes.Structure):
@@ -61,44 +59,40 @@ def _driver_major() -> int:
     return version.value // 1000
 
 
-def _candidates(name: str, major: int) -> Iterator[str]:
+def _candidates(major: int) -> Iterator[str]:
     """A copy that is loaded already or that the system knows, then the wheel's, then the toolkit's."""
-    yield (file := f"lib{name}.so.{major}")
+    yield (file := f"libnvrtc.so.{major}")
     wheels = importlib.util.find_spec("nvidia")
     for folder in wheels and wheels.submodule_search_locations or ():
-        yield f"{folder}/{'cu13' if major == 13 else _WHEELS[name]}/lib/{file}"
+        yield f"{folder}/{'cu13' if major == 13 else 'cuda_nvrtc'}/lib/{file}"
     yield f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/lib64/{file}"
 
 
 @functools.cache
-def _use(name: str) -> None:
+def _use_nvrtc() -> None:
     newest = min(_driver_major(), 13)
     for major in range(newest, 11, -1):
-        for path in _candidates(name, major):
+        for path in _candidates(major):
             with contextlib.suppress(OSError, RuntimeError):
                 handle = ctypes.CDLL(path)._handle
-                if name == "nvrtc" and "/" in path:  # It opens these by their names alone.
+                if "/" in path:  # It opens these by their names alone.
                     for builtins in Path(path).parent.glob(f"libnvrtc-builtins.so.{major}.*"):
                         ctypes.CDLL(str(builtins))
-                return _call(f"use_{name}", ctypes.c_void_p(handle))
-    wheel = f"nvidia-{_WHEELS[name].replace('_', '-')}-cu12"
-    remedy = "pip install 'loaderd[nvjpeg]'" if newest == 13 else f"pip install {wheel}"
-    raise Missing(
-        f"lib{name} is missing or too old; {remedy if newest >= 12 else 'install driver 525 or later'}"
-    )
+                return _call("use_nvrtc", ctypes.c_void_p(handle))
+    remedy = "pip install 'loaderd[nvrtc]'" if newest == 13 else "pip install nvidia-cuda-nvrtc-cu12"
+    raise Missing(f"libnvrtc is missing or too old; {remedy if newest >= 12 else 'install driver 525 or later'}")
 
 
 def decoder() -> int:
     """The address of the decoder_ops. Raises Missing."""
-    _use("nvjpeg")
-    _use("nvrtc")
+    _use_nvrtc()
     return ctypes.addressof(ctypes.c_char.in_dll(_library(), "loaderd_decoder_ops"))
 
 
 @functools.cache
 def _has_kernels(ordinal: int) -> bool:
     try:
-        _use("nvrtc")
+        _use_nvrtc()
         _call("prepare", ordinal)
     except RuntimeError:
         return False

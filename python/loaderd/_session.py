@@ -177,11 +177,13 @@ class Session:
         except (_gpu.Missing, OSError) as error:
             if isinstance(error, OSError) and error.errno != errno.ENOEXEC:
                 raise
+            cause = error.strerror if isinstance(error, OSError) else error
             if name := next((name for name in wanted if wanted[name] == "gpu"), None):
-                cause = error.strerror if isinstance(error, OSError) else error
                 raise RuntimeError(
                     f'field {name!r}: decoder is "gpu", but {cause}; or give "auto" or "cpu"'
                 ) from None
+            if not self.uploads:
+                warn(f'field {next(iter(wanted))!r}: decoder is "auto", but only the CPU decodes: {cause}')
         return self._request(_native.open, self._spec)
 
     def _start(self, transforms: Transforms) -> None:

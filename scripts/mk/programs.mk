@@ -66,7 +66,7 @@ $(BUILD)/$(SONAME): $(CLIENT_OBJECTS) $(COMMON_ARCHIVE) scripts/mk/libloaderd.ma
 # The Python package loads this on demand. It holds the kernels as text.
 DECODER := libloaderd-decoder.so
 DECODER_LDFLAGS := -shared -Wl,--version-script=scripts/mk/libloaderd-decoder.map,-z,nodelete,-z,defs
-$(BUILD)/obj/decoder/launch.o: decoder/kernels.cu
+$(BUILD)/obj/decoder/launch.o: $(wildcard decoder/*.cu)
 $(BUILD)/$(DECODER): $(call objects,$(call sources,decoder)) $(COMMON_ARCHIVE) scripts/mk/libloaderd-decoder.map \
 		$(LINK_SETTINGS)
 	$(call link,$(DECODER_LDFLAGS))

@@ -19,11 +19,6 @@ DRIVER_LDFLAGS := -shared -Wl,-soname,libcuda.so.1,-Bsymbolic,-z,nodelete,-z,def
 $(DRIVER): $(DRIVER_OBJECTS) $(LINK_SETTINGS)
 	$(call link,$(DRIVER_LDFLAGS))
 
-NVJPEG := $(BUILD)/driver/libnvjpeg.so.13
-NVJPEG_LDFLAGS = -shared -Wl,-soname,$(@F),-z,defs,-rpath,'$$ORIGIN/../lib' $(DRIVER) $(call shared_libs,libjpeg)
-$(NVJPEG): $(call objects,$(call sources,tests/nvjpeg)) $(DRIVER)
-	$(call link,$(NVJPEG_LDFLAGS))
-
 # An archive, so that a test links only what it calls. ONLY=daemon/order builds no other part of the daemon.
 ARCHIVE_OBJECTS := $(filter-out %/daemon/main.o,$(if $(ONLY),$(call objects,$(call sources,$(ONLY))),$(DAEMON_OBJECTS)))
 $(BUILD)/tests/daemon.a: $(ARCHIVE_OBJECTS) $(COMMON_OBJECTS) $(LINK_SETTINGS) $(if $(ONLY),FORCE)
@@ -47,7 +42,7 @@ $(EXAMPLE): examples/consumer.cu client/loaderd.h $(BUILD)/libloaderd.so
 
 # Neither nvcc nor an interpreter can take a sanitized library.
 TEST_PROGRAMS := $(PROGRAMS) $(BUILD)/$(SONAME) $(DRIVER) $(BUILD)/tests/unit $(BUILD)/tests/system \
-	$(BUILD)/tests/slowfs $(if $(SANITIZE),,$(NVJPEG) $(if $(NVCC),$(EXAMPLE)))
+	$(BUILD)/tests/slowfs $(if $(SANITIZE),,$(if $(NVCC),$(EXAMPLE)))
 with_tools = PATH="$$PATH:$(abspath $(TOOLS))/bin"
 run_tests = $(with_tools) PYTHON='$(TEST_PYTHON)' JULIA='$(JULIA)' scripts/run-tests.sh $1 $(BUILD) $(SUITES)
 in_plain_suite = $(if $(SANITIZE),,$(if $(filter $1,$(or $(SUITES),$1)),$2))

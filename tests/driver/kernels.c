@@ -1,32 +1,26 @@
 /* Runs loaderd's own kernels, compiled as C, one thread after another. Any machine code stands for them. */
-#include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "tests/driver/internal.h"
+#include "tests/driver/prelude.h"
 
-#include "decoder/arguments.h"
-
-static _Thread_local struct { unsigned x, y; } blockIdx, threadIdx;
-
-static unsigned short float16_from(float value) {
-    unsigned short sign = signbit(value) ? 0x8000 : 0;
-    int exponent = value == 0 || ilogbf(value) < -14 ? -14 : ilogbf(value);
-    int bits = (exponent + 14) * 1024 + (int)rintf(ldexpf(fabsf(value), 10 - exponent));
-    return sign | (bits < 0x7c00 ? bits : 0x7c00);
-}
-
-#define KERNEL static
-#define HELPER static inline
-#define UNROLLED
 #define DEVICE_POINTER(address, bytes)                                                                       \
     ((void *)device_resolve(address, bytes, true, &(struct object *){NULL}))
 
-#include "decoder/kernels.cu"
+#include "decoder/jpeg.cu"
+
+#include "decoder/convert.cu"
+#include "decoder/resize.cu"
+
+#define STAGE_ROW(stage, kernel) {#kernel, kernel},
+static const struct kernel {
+    const char *name;
+    void (*stage)(unsigned long long jobs);
+} KERNELS[] = {STAGE_KERNELS(STAGE_ROW){"convert", NULL}};
 
 struct launch {
-    CUfunction kernel;
-    unsigned blocks_x, blocks_y, threads;
+    const struct kernel *kernel;
+    unsigned blocks_x, blocks_y;
     CUcontext context;
     union {
         unsigned long long jobs;
@@ -39,10 +33,8 @@ static void launch_run(void *argument) {
     CUcontext popped;
     cuCtxPushCurrent(launch->context);
     pthread_mutex_lock(&sim.lock);
-    for (blockIdx.y = 0; blockIdx.y < launch->blocks_y; blockIdx.y++)
-        for (blockIdx.x = 0; blockIdx.x < launch->blocks_x; blockIdx.x++)
-            for (threadIdx.x = 0; threadIdx.x < launch->threads; threadIdx.x++)
-                launch->kernel == (CUfunction)resize ? resize(launch->jobs) : convert(launch->job);
+    FOR_EACH_THREAD (launch->blocks_x, launch->blocks_y)
+        launch->kernel->stage ? launch->kernel->stage(launch->jobs) : convert(launch->job);
     pthread_mutex_unlock(&sim.lock);
     cuCtxPopCurrent(&popped);
     free(launch);
@@ -60,8 +52,12 @@ CUresult cuLibraryLoadData(CUlibrary *library, const void *code, CUjit_option *j
 CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *name) {
     CALL(CALL_PLAIN);
     (void)library;
-    *kernel = strcmp(name, "resize") == 0 ? (CUkernel)resize : (CUkernel)convert;
-    return *kernel == (CUkernel)resize || strcmp(name, "convert") == 0 ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+    for (const struct kernel *each = KERNELS; each <= KERNELS + STAGES; each++) {
+        *kernel = (CUkernel)each;
+        if (strcmp(name, each->name) == 0)
+            return CUDA_SUCCESS;
+    }
+    return CUDA_ERROR_NOT_FOUND;
 }
 
 static CUresult launch_check(unsigned blocks_x, unsigned blocks_y, unsigned threads) {
@@ -77,9 +73,8 @@ CUresult cuLaunchKernel(CUfunction kernel, unsigned blocks_x, unsigned blocks_y,
     (void)blocks_z, (void)threads_y, (void)threads_z, (void)shared_bytes, (void)extra;
     struct launch *launch = allocate(sizeof *launch);
     *launch =
-        (struct launch){.kernel = kernel, .blocks_x = blocks_x, .blocks_y = blocks_y, .threads = threads_x};
-    memcpy(&launch->job, arguments[0],
-           kernel == (CUfunction)resize ? sizeof launch->jobs : sizeof launch->job);
+        (struct launch){.kernel = (const struct kernel *)kernel, .blocks_x = blocks_x, .blocks_y = blocks_y};
+    memcpy(&launch->job, arguments[0], launch->kernel->stage ? sizeof launch->jobs : sizeof launch->job);
     CUresult result = launch_check(blocks_x, blocks_y, threads_x) ?: cuCtxGetCurrent(&launch->context) ?: cuLaunchHostFunc(stream, launch_run, launch);
     if (result != CUDA_SUCCESS)
         free(launch);

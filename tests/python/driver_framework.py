@@ -27,6 +27,19 @@ def context(ordinal):
         call("cuDevicePrimaryCtxRelease_v2", ordinal)
 
 
+@contextlib.contextmanager
+def memory_taken(left_bytes):
+    free, total, address = c_size_t(), c_size_t(), c_uint64()
+    call("cuInit", 0)
+    with context(0):
+        call("cuMemGetInfo_v2", byref(free), byref(total))
+        call("cuMemAlloc_v2", byref(address), c_size_t(free.value - left_bytes))
+        try:
+            yield
+        finally:
+            call("cuMemFree_v2", address)
+
+
 def download(address, shape, dtype):
     array = np.empty(shape, dtype)
     call("cuMemcpyDtoHAsync_v2", c_void_p(array.ctypes.data), c_uint64(address), c_size_t(array.nbytes), None)

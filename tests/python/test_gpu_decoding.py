@@ -9,7 +9,6 @@ import select
 import signal
 import tarfile
 import threading
-import warnings
 from pathlib import Path
 
 import driver_framework
@@ -18,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from harness import BUILD, REAL_GPU, Ctl, Daemon, gpu, wait_for
+from harness import REAL_GPU, Ctl, Daemon, gpu, wait_for
 from loader_helpers import ON_GPU, host
 from loaderd import _gpu, _loader, _numpy
 from pictures import class_folder, encode, photo
@@ -51,16 +50,6 @@ def bare_driver(monkeypatch):
     monkeypatch.setattr(
         _loader, "load_framework", lambda name: load(name) if name else driver_framework.Adapter()
     )
-
-
-@pytest.fixture(autouse=True)
-def simulated_nvjpeg(monkeypatch):
-    """By its path, since torchvision loads a real one of the same name."""
-    if not REAL_GPU:
-        candidates, ours = _gpu._candidates, [str(BUILD / "driver/libnvjpeg.so.13")]
-        monkeypatch.setattr(
-            _gpu, "_candidates", lambda name, major: ours if name == "nvjpeg" else candidates(name, major)
-        )
 
 
 def images(data, options, decoder, field=None, **keywords):
@@ -198,9 +187,9 @@ def test_damage_has_the_same_outcome_as_on_the_cpu(ctl):
         files += [original[:-cut] + END for cut in (3, 4, 20)] + [original]
     data, keywords = class_folder(ctl, files), {"on_error": "replace", "max_errors": 1000, "batch_size": 44}
     expected = on_cpu(data, {"size": 32}, **keywords)
-    # Some damage leaves valid codes whose values overflow. libjpeg wraps those, and the hardware clamps.
+    # Some damage leaves valid codes whose values overflow. libjpeg wraps those, and the kernels clamp.
     with images(data, {"size": 32}, "gpu", **keywords) as loader:
-        assert_close(epoch(loader), expected, exceptions=3 if REAL_GPU else 0)
+        assert_close(epoch(loader), expected, exceptions=3)
     assert 50 < expected[2].sum() < len(files) - 50
 
 
@@ -350,45 +339,24 @@ def test_options_that_only_the_cpu_has(ctl, option):
         assert np.array_equal(epoch(loader)[0], on_cpu(data, RANDOM | option)[0])
 
 
-@SIMULATED
-@pytest.mark.parametrize("variable", ["LOADERD_SIM_JPEG_REFUSED", "LOADERD_SIM_JPEG_FAILING"])
-def test_the_cpu_makes_a_batch_that_the_hardware_does_not(ctl, monkeypatch, variable):
-    monkeypatch.setenv(variable, "201")
-    files = photos(30) * 2
-    files[5] = files[44] = encode(photo(0, 201, 60))
-    data = class_folder(ctl, files)
-    with (
-        pytest.warns(UserWarning, match="so the CPU decodes"),
-        images(data, RANDOM, "gpu", batch_size=2, prefetch=2) as loader,
-    ):
-        got = epoch(loader)
-        assert 10 < gpu_images(ctl) <= 56
-    assert_close(got, on_cpu(data, RANDOM, batch_size=2))
-
-    # The daemon fails at the bad sample before it hears of the refusal.
-    with images(class_folder(ctl, [files[5], b"bad"]), RANDOM, "gpu", batch_size=1) as loader:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            batches = iter(loader)
-            assert next(batches).step == 0
-        with pytest.raises(ValueError, match="0001.JPEG"):
-            next(batches)
-
-
-@SIMULATED
-@pytest.mark.parametrize("lacking", ["library", "hardware"])
-def test_without_a_decoder_gpu_fails_and_auto_uses_the_cpu(ctl, monkeypatch, lacking):
-    if lacking == "library":
-        monkeypatch.setattr(_gpu, "_candidates", lambda name, major: ["libnone.so"])
-        _gpu._use.cache_clear()
-    else:
-        monkeypatch.setenv("LOADERD_SIM_NO_JPEG_HARDWARE", "1")
-    data = class_folder(ctl, photos(8))
-    remedy = r"pip install 'loaderd\[nvjpeg\]'" if lacking == "library" else "use a GPU that has one"
+def assert_only_the_cpu_decodes(data, remedy):
     with pytest.raises(RuntimeError, match=f"field 'image'.*{remedy}.*\"auto\""):
         len(images(data, RANDOM, "gpu"))
-    with images(data, RANDOM, "auto") as loader:
+    with pytest.warns(UserWarning, match=f"only the CPU.*{remedy}"), images(data, RANDOM, "auto") as loader:
         assert np.array_equal(epoch(loader)[0], on_cpu(data, RANDOM)[0])
+
+
+def test_without_nvrtc_gpu_fails_and_auto_uses_the_cpu(ctl, monkeypatch):
+    monkeypatch.setattr(_gpu, "_candidates", lambda major: ["libnone.so"])
+    _gpu._use_nvrtc.cache_clear()
+    assert_only_the_cpu_decodes(class_folder(ctl, photos(8)), r"pip install 'loaderd\[nvrtc\]'")
+
+
+@SIMULATED
+def test_without_memory_gpu_fails_and_auto_uses_the_cpu(ctl):
+    data = class_folder(ctl, photos(8))
+    with driver_framework.memory_taken(left_bytes=100 << 20):
+        assert_only_the_cpu_decodes(data, "free memory on that GPU")
 
 
 def test_consumers_that_cannot_decode(ctl):
@@ -415,15 +383,15 @@ def test_consumers_that_cannot_decode(ctl):
 
 
 @SIMULATED
-def test_status_blames_a_slow_gpu_decoder(ctl, monkeypatch):
-    monkeypatch.setenv("LOADERD_SIM_JPEG_SLOW", "1")
+def test_status_blames_a_slow_gpu_decoder(ctl):
+    """The simulated kernels take long over so many pixels, and the daemon little over so few bytes."""
     done = threading.Event()
 
     def consume():
         while not done.is_set():
-            epoch(loader)
+            loader._open().session.take()  # A copy would wait for the simulator, which the kernels occupy.
 
-    data = class_folder(ctl, photos(8))
+    data = class_folder(ctl, [encode(Image.new("RGB", (600, 600)))] * 8)
     with images(data, {"size": 8, "crop": "center"}, "gpu", batch_size=2, prefetch=3) as loader:
         (thread := threading.Thread(target=consume)).start()
         try:
@@ -509,8 +477,7 @@ def test_a_slow_kernel_reads_its_batch_untouched(ctl):
 @pytest.mark.skipif(not REAL_GPU, reason="needs a real GPU: make test-gpu")
 def test_decoding_goes_on_during_a_graph_capture(ctl):
     torch = pytest.importorskip("torch")
-    # Each is larger than the last, so that nvJPEG allocates anew.
-    data = class_folder(ctl, [encode(photo(i, 100 + 9 * i, 100 + 5 * i)) for i in range(128)])
+    data = class_folder(ctl, photos(128))
     total, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
     with images(data, RANDOM, "gpu", framework="torch") as loader:
         loader.seek(1, 0)

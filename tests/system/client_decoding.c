@@ -1,5 +1,4 @@
-/* The library's decoding threads, with a decoder that only dawdles and refuses. Python's tests compare
- * pixels. */
+/* The library's decoding threads, with a decoder that only dawdles. Python's tests compare pixels. */
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -44,18 +43,15 @@ static void decoder_destroy(void *decoder) {
 }
 
 static int decoder_run(void *decoder, const struct decoder_job *jobs, size_t count, struct error *err) {
-    (void)decoder;
+    (void)decoder, (void)err;
     unsigned run = ++runs;
     usleep(run * 7919 % 1000);
     for (size_t i = 0; i < count; i++)
-        REQUIRE(jobs[i].width == SIDE && jobs[i].file[jobs[i].jpeg.bytes - 1] == 0xd9);
-    if (run % 37)
-        return 0;
-    *err = (struct error){.code = -EAGAIN, .text = "refused"};
-    return -EAGAIN;
+        REQUIRE(jobs[i].width == SIDE && jobs[i].file[0] == 1 && jobs[i].file[jobs[i].jpeg.bytes - 1] == 0);
+    return 0;
 }
 
-SCENARIO(decoding, batches_keep_their_order_through_refusals_seeks_and_a_new_daemon) {
+SCENARIO(decoding, batches_keep_their_order_through_seeks_and_a_new_daemon) {
     static const struct decoder_ops ops = {decoder_create, decoder_destroy, decoder_run};
     REQUIRE_OK(mkdir("data", 0700) || mkdir("data/class", 0700));
     for (int i = 0; i < SAMPLES; i++)
@@ -83,8 +79,7 @@ SCENARIO(decoding, batches_keep_their_order_through_refusals_seeks_and_a_new_dae
         REQUIRE_EQ(samples[0], position);
         REQUIRE_OK(loaderd_release(batch, NULL));
     }
-    REQUIRE_TEXT(loaderd_warning(stream) ?: "", "refused, so the CPU decodes");
     loaderd_close(stream);
-    REQUIRE(runs > 74 && decoders == 0);
+    REQUIRE(runs >= 600 && decoders == 0);
     daemon_stop(&daemon);
 }

@@ -66,17 +66,25 @@ static void picture_render(struct image_options *options, struct cursor file, ui
     fuzz_require(!hash || hash == row_hash(veteran, options, file, key, 0xa5));
 }
 
-/* What is cut from a good file for a GPU must be a good file, down to its last line. */
+/* The marks of a good file must rise from its start to its end, where the lines' last block ends. */
 static void baseline_try(struct cursor file) {
-    struct baseline cut, again;
-    if (!baseline_check(checker, file, 1 + file.left_bytes % 64, &cut))
+    struct baseline jpeg;
+    if (!baseline_check(checker, file, 1 + file.left_bytes % 64, &jpeg))
         return;
-    uint8_t *bytes = malloc(cut.bytes);
-    fuzz_require(bytes);
-    baseline_write(&cut, bytes);
-    fuzz_require(baseline_check(checker, (struct cursor){bytes, cut.bytes}, UINT16_MAX, &again));
-    fuzz_require(again.height == cut.height && again.bytes == cut.bytes);
-    free(bytes);
+    struct proto_tables *tables = malloc(jpeg.bytes);
+    fuzz_require(tables);
+    baseline_write(checker, (uint8_t *)tables);
+    const struct proto_scan *scan = &jpeg.scan;
+    const struct proto_mark *mark = (void *)(tables + 1), *last = mark + scan->marks - 1;
+    fuzz_require(scan->marks >= 2 && !mark->bit && !mark->value);
+    for (; mark < last; mark++)
+        fuzz_require(mark[0].bit < mark[1].bit && mark[0].value < mark[1].value);
+    uint64_t groups =
+        div_up(scan->width, 8UL * scan->luma_across) * div_up(scan->height, 8UL * scan->luma_down);
+    fuzz_require(last->value ==
+                 groups * (scan->luma_across * scan->luma_down + scan->components - 1) * PROTO_BLOCK_VALUES);
+    fuzz_require((const uint8_t *)(last + 1) + last->bit / 8 <= (uint8_t *)tables + jpeg.bytes);
+    free(tables);
 }
 
 void fuzz_one(struct cursor input) {
