@@ -8,7 +8,7 @@ import os
 import statistics
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,12 +17,13 @@ import loaderd
 import peers
 import torch
 import torchvision
-from measure import PROGRAMS, Batches, Bench, measure, memory_bytes, rows_per_s, start_daemon
+from measure import PROGRAMS, Batches, Bench, measure, memory_bytes, rows_per_s, start_daemon, streams_status
 from throughput import Rows, ours
-from trials import Result, isolated
+from trials import Result, confined, isolated
 from workloads import Workload
 
 RANKS = 8
+PINNING_S = 1.5  # Enough for `large` to reach the direct route.
 
 
 def _loader(bench: Bench, workload: Workload, **keywords: Any) -> loaderd.Loader:
@@ -86,25 +87,46 @@ def training(bench: Bench) -> Rows:
         yield "GPT", isolated(partial(_training_trial, bench, tokens, _gpt))
 
 
-def _ranks_trial(bench: Bench, workload: Workload, start: Callable[[int], Batches], ranks: int) -> Result:
+def _rates_together(bench: Bench, starts: Sequence[tuple[Workload, Callable[[], Batches]]]) -> list[float]:
+    """Each loader's rows a second, in a process of its own. They go on until the trial ends."""
     context = multiprocessing.get_context("fork")
-    warm, rates = context.Barrier(ranks + 1, timeout=120), context.Queue()
+    warm, rates = context.Barrier(len(starts) + 1, timeout=120), context.Queue()
 
-    def rank_main(rank: int) -> None:
+    def main(number: int, workload: Workload, start: Callable[[], Batches]) -> None:
         bench.settle()
-        batches = start(rank)
+        batches = start()
         next(batches)
         warm.wait()
-        rows_per_s(bench, batches, workload.batch_size, 2 * bench.window_s)
-        rates.put(rows_per_s(bench, batches, workload.batch_size, bench.windows * bench.window_s))
-        for _ in batches:  # The others are still being measured.
+        rows_per_s(bench, batches, workload.batch_size, max(2 * bench.window_s, PINNING_S))
+        rates.put((number, rows_per_s(bench, batches, workload.batch_size, bench.windows * bench.window_s)))
+        for _ in batches:
             pass
 
-    for rank in range(ranks):
-        context.Process(target=rank_main, args=(rank,)).start()
+    for number, each in enumerate(starts):
+        context.Process(target=main, args=(number, *each)).start()
     warm.wait()
-    each = [rates.get(timeout=120) for _ in range(ranks)]
+    return [rate for _, rate in sorted(rates.get(timeout=120) for _ in starts)]
+
+
+def _ranks_trial(bench: Bench, workload: Workload, start: Callable[[int], Batches], ranks: int) -> Result:
+    each = _rates_together(bench, [(workload, partial(start, rank)) for rank in range(ranks)])
     return {"rows_per_s": sum(each), "least_fair_share": min(each) / statistics.mean(each), **memory_bytes()}
+
+
+def routes(bench: Bench) -> Rows:
+    """`large` takes the direct route and `small` the staged one. Either alone nearly fills the link."""
+
+    def trial(workloads: Sequence[Workload]) -> Result:
+        start_daemon(bench.data.folder)
+        starts = [(each, _loader(bench, each, copy=False).steps) for each in workloads]
+        rates = zip(workloads, _rates_together(bench, starts), strict=True)
+        found = sorted(stream["fields"][0]["route"] for stream in streams_status())
+        return {f"{each.name}_bytes_per_s": rate * each.row_bytes for each, rate in rates} | {
+            "right": found == ["direct", "staged"]
+        }
+
+    if bench.gpu:
+        yield "together", isolated(partial(trial, [bench.data.get("large"), bench.data.get("small")]))
 
 
 def sharing(bench: Bench) -> Rows:
@@ -195,20 +217,14 @@ def latency(bench: Bench) -> Rows:
     yield "epoch boundary", isolated(partial(_boundary_trial, bench, workload))
     yield "first batch", isolated(partial(_first_batch_trial, bench, workload))
     yield "neighbour", isolated(partial(_neighbour_trial, bench, workload, bench.data.get("large")))
-    yield "next()", isolated(partial(_next_trial, bench, workload))
+    yield "next()", isolated(partial(_next_trial, bench, bench.data.get("tokens")))
 
 
 def two_cores(bench: Bench) -> Rows:
     """`small` on the host, with daemon and consumer on the same two cores."""
     bench, workload = replace(bench, device="cpu"), bench.data.get("small")
-
-    def confined(trial: Callable[[], Result]) -> Result:
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-        return trial()
-
-    yield "loaderd, copy=False", isolated(lambda: confined(lambda: ours(bench, workload, copy=False)))
-    take = partial(peers.take_in_consumer, workload)
-    yield "np.take", isolated(lambda: confined(lambda: measure(bench, workload, take)))
+    yield "loaderd, copy=False", confined(2, lambda: ours(bench, workload, copy=False))
+    yield "np.take", confined(2, lambda: measure(bench, workload, partial(peers.take_in_consumer, workload)))
 
 
 def growth(bench: Bench) -> Rows:

@@ -77,11 +77,11 @@ def start_daemon(folder: Path, **config: Any) -> subprocess.Popen[bytes]:
     return daemon
 
 
-def stream_status() -> Result:
+def streams_status() -> list[Result]:
     text = subprocess.run(
         [PROGRAMS / "loaderctl", "status", "--json"], check=True, capture_output=True
     ).stdout
-    return dict(json.loads(text)["daemons"][0]["streams"][-1])
+    return list(json.loads(text)["daemons"][0]["streams"])
 
 
 def _family() -> list[psutil.Process]:

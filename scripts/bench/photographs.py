@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import itertools
-import os
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,7 +14,7 @@ import torch
 import torchvision
 from measure import Batches, Bench, start_daemon
 from throughput import Rows, installed
-from trials import Result, isolated
+from trials import Result, confined
 from workloads import CROP, Pictures
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -120,7 +119,6 @@ def _dali(bench: Bench, workload: Pictures, trainers: Trainers) -> Iterator[tupl
 
 
 def _trial(bench: Bench, workload: Pictures, cores: int, loaders: Callable[..., Any]) -> Result:
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     torch.set_num_threads(1)
     trainers: Trainers = {"alone": lambda images, labels: None}
     if bench.gpu:
@@ -140,5 +138,5 @@ def section(bench: Bench) -> Rows:
     loaders = [_ours, _dali] if bench.gpu and installed("nvidia.dali") else [_ours]
     counts = sorted({bench.cores, min(FEW_CORES, bench.cores)}, reverse=True)
     for cores, loader in itertools.product(counts, loaders):
-        results = isolated(partial(_trial, bench, workload, cores, loader))
+        results = confined(cores, partial(_trial, bench, workload, cores, loader))
         yield from [(f"{cores} cores", results)] if "error" in results else results.items()

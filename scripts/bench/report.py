@@ -93,7 +93,7 @@ def _measures(results: Results) -> Iterator[tuple[str, Callable[[], str]]]:
             f"{section}, ids on the GPU, against a gather kernel",
             ratio(section, "loaderd, ids on the GPU", "gather kernel"),
         )
-    for section in (*REFERENCE, "python-large", "python-jpeg", "table", "table-4-cores"):
+    for section in (*REFERENCE, "small-4-cores", "python-large", "python-jpeg", "table", "table-4-cores"):
         for peer in ("DataLoader", "hand-tuned", "SPDL", "index_select", "index_select, overlapped"):
             yield f"{section}, against {peer}", ratio(section, "loaderd", peer)
     for section in (section for section in results if section.startswith("drop-in")):
@@ -132,6 +132,10 @@ def _measures(results: Results) -> Iterator[tuple[str, Callable[[], str]]]:
         ratio("saved-dataset", "loaderd", "DataLoader"),
     )
     yield "JPEGs in Parquet, against the same in a tar", ratio("parquet-jpegs", "parquet", "tar")
+    yield (
+        "A direct and a staged stream on one link",
+        text("routes", "together", "{:.1f} and {:.1f} GB/s", large_bytes_per_s=1e-9, small_bytes_per_s=1e-9),
+    )
     yield "Eight ranks together, against one", ratio("sharing", "eight ranks", "one rank")
     yield "The slowest rank, of its fair share", text("sharing", "eight ranks", "{:.0%}", least_fair_share=1)
     yield (
@@ -151,7 +155,7 @@ def _measures(results: Results) -> Iterator[tuple[str, Callable[[], str]]]:
         text("latency", "first batch", "{:.3f} and {:.2f} s", warm_s=1, cold_s=1),
     )
     yield (
-        "next() with a batch ready: default, and copy=False",
+        "next() with a batch of tokens ready: default, and copy=False",
         text("latency", "next()", "{:.0f} and {:.0f} µs", default_s=1e6, lent_s=1e6),
     )
     yield (

@@ -30,6 +30,7 @@ from workloads import Catalogue
 SECTIONS: dict[str, Callable[[Bench], throughput.Rows]] = {
     "ceiling": throughput.ceiling,
     **{name: partial(throughput.reference, name) for name in report.REFERENCE},
+    "small-4-cores": partial(throughput.small_on, 4),
     "photographs": photographs.section,
     "python-large": partial(throughput.python_dataset, "large"),
     "python-jpeg": partial(throughput.python_dataset, "jpeg"),
@@ -45,6 +46,7 @@ SECTIONS: dict[str, Callable[[Bench], throughput.Rows]] = {
     "training": behaviour.training,
     "short-steps": short_steps.section,
     "sharing": behaviour.sharing,
+    "routes": behaviour.routes,
     "latency": behaviour.latency,
     "two-cores": behaviour.two_cores,
     "growth": behaviour.growth,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import importlib.util
 import itertools
-import os
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -17,8 +16,8 @@ from typing import Any
 import loaderd
 import peers
 import torch
-from measure import Batches, Bench, measure, start_daemon, stream_status
-from trials import Result, in_turns, isolated
+from measure import Batches, Bench, measure, start_daemon, streams_status
+from trials import Result, confined, in_turns, isolated
 from workloads import Arrays, Workload
 
 Rows = Iterator[tuple[str, Result]]
@@ -47,7 +46,7 @@ def ours(bench: Bench, workload: Workload, config: dict[str, Any] | None = None,
     daemon = start_daemon(bench.data.folder, **(config or {}))
     keywords = workload.keywords | {"device": bench.device} | keywords
     result = measure(bench, workload, lambda: loaderd.Loader(**keywords).steps())
-    status = stream_status()
+    status = streams_status()[-1]
     with open(f"/proc/{daemon.pid}/status") as lines:
         private_bytes = next(int(line.split()[1]) << 10 for line in lines if line.startswith("RssAnon"))
     return result | {
@@ -57,10 +56,16 @@ def ours(bench: Bench, workload: Workload, config: dict[str, Any] | None = None,
     }
 
 
-def best(bench: Bench, workload: Workload, start: Callable[[int], Batches], counts: Iterable[int]) -> Result:
+def best(
+    bench: Bench,
+    workload: Workload,
+    start: Callable[[int], Batches],
+    counts: Iterable[int],
+    cores: int | None = None,
+) -> Result:
     """A peer at the fastest of several worker counts."""
     results = [
-        isolated(partial(measure, bench, workload, partial(start, count), count))
+        confined(cores, partial(measure, bench, workload, partial(start, count), count))
         | {"setting": f"{count} workers"}
         for count in sorted({max(count, 1) for count in counts})
     ]
@@ -95,6 +100,14 @@ def reference(name: str, bench: Bench) -> Rows:
         yield "SPDL", best(bench, workload, partial(peers.spdl, bench, workload), counts)
 
 
+def small_on(cores: int, bench: Bench) -> Rows:
+    if cores < bench.cores:
+        workload = bench.data.get("small")
+        yield "loaderd", confined(cores, lambda: ours(bench, workload))
+        threads = partial(peers.hand_tuned, bench, workload)
+        yield "hand-tuned", best(bench, workload, threads, range(2, cores + 1), cores)
+
+
 def python_dataset(name: str, bench: Bench) -> Rows:
     """The same Python object and the same number of workers under both loaders."""
     workload = bench.data.get(name)
@@ -123,12 +136,6 @@ def table(cores: int | None, bench: Bench) -> Rows:
         return
     workload = bench.data.get("table")
 
-    def confined(trial: Callable[[], Result]) -> Result:
-        if cores:
-            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
-            torch.set_num_threads(cores)
-        return trial()
-
     def id_sets(device: str = "cpu") -> list[torch.Tensor]:
         return [torch.randint(workload.samples, (workload.batch_size,), device=device) for _ in range(8)]
 
@@ -150,6 +157,7 @@ def table(cores: int | None, bench: Bench) -> Rows:
         return measure(bench, workload, partial(pinned_gather.batches, workload, id_sets(bench.device)))
 
     def peer(buffers: int) -> Result:
+        torch.set_num_threads(bench.cores)
         return measure(bench, workload, partial(peers.index_select, bench, workload, id_sets(), buffers))
 
     trials: dict[str, Callable[[], Result]] = {
@@ -160,4 +168,4 @@ def table(cores: int | None, bench: Bench) -> Rows:
     if bench.gpu:
         trials |= {"loaderd, ids on the GPU": partial(trial, bench.device), "gather kernel": kernel}
     for name, each in trials.items():
-        yield name, isolated(partial(confined, each))
+        yield name, confined(cores, each)

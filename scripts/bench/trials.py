@@ -85,3 +85,13 @@ def in_turns(runs: Sequence[Callable[[], Result]]) -> list[Result]:
 
 def isolated(run: Callable[[], Result]) -> Result:
     return in_turns([run])[0]
+
+
+def confined(cores: int | None, run: Callable[[], Result]) -> Result:
+    """Alone, with all that it starts on the same few cores; None is all."""
+
+    def on_few() -> Result:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+        return run()
+
+    return isolated(on_few)
