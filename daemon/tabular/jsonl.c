@@ -43,10 +43,45 @@ static int column_add(struct table *table, const struct jsonl_column *own, const
                                                          refusals[own->kind - JSONL_MIXED]);
 }
 
+/* Whether the name has this extension, be another or a URL's query after it. */
+static bool name_has(const char *path, const char *extension) {
+    const char *found = strcasestr(strrchr(path, '/') ?: path, extension);
+    return found && strchr(".?", found[strlen(extension)]);
+}
+
+static bool name_says_lines(const char *path) {
+    return name_has(path, ".jsonl") || name_has(path, ".ndjson");
+}
+
+/* Whether the keys hold only lists and objects, as columns would, or are the row labels of a pandas Series.
+ */
+static bool keys_suit_table(const struct jsonl_index *index) {
+    const struct jsonl_column *column = index->columns, *end = column + index->column_count;
+    while (column < end && (*way_next(column->way) || column->kind == JSONL_TOO_LARGE))
+        column++;
+    return column == end || strcmp(index->columns[0].way + 1, "0") == 0;
+}
+
+/* A whole table that was written as one object is valid JSON Lines too. Each sign of it is also found in
+ * files of one sample, so it takes two. */
+static int only_line_check(const struct jsonl_index *index, const struct file *file, struct error *err) {
+    char last;
+    if (file_read(file, file_bytes(file) - 1, 1, &last, err))
+        return err->code;
+    if (!name_says_lines(file->path) + (last != '\n') + keys_suit_table(index) < 2)
+        return 0;
+    return error_set(
+        err, -EINVAL,
+        "%s: is one JSON object, as json.dump and to_json write a whole table; write " JSONL_REMEDY
+        ", or if it is one sample, name it .jsonl and end it with a newline",
+        file->path);
+}
+
 static int jsonl_read(struct table *table, const struct file *file, const struct open_context *context,
                       struct error *err) {
     const struct jsonl_index *index;
-    if (jsonl_index_get(file, context, &index, err))
+    if (jsonl_index_get(file, context, &index, err) ||
+        (jsonl_runs(index)[index->run_count].first_row == 1 && only_line_check(index, file, err)))
         return err->code;
     table->state = (void *)index;
     table->digest = index->digest;
@@ -170,15 +205,9 @@ static bool is_packed(struct cursor head) {
     return cursor_skip(&head, "\x1f\x8b") || cursor_skip(&head, UNPACK_ZSTD_MAGIC);
 }
 
-/* Whether the name has this extension, be another or a URL's query after it. */
-static bool name_has(const char *path, const char *extension) {
-    const char *found = strcasestr(strrchr(path, '/') ?: path, extension);
-    return found && strchr(".?", found[strlen(extension)]);
-}
-
 static bool jsonl_probe(const struct opening *opening) {
     struct cursor head = opening->head, line;
-    bool named = name_has(opening->path, ".jsonl") || name_has(opening->path, ".ndjson");
+    bool named = name_says_lines(opening->path);
     if (!opening->file || opening->typed)
         return false;
     if (is_packed(head))
@@ -187,8 +216,10 @@ static bool jsonl_probe(const struct opening *opening) {
         return false;
     if (named || !jsonl_line_next(&head, &(uint64_t){0}, &line))
         return named;
-    if (!cursor_skip(&line, "{")) /* One array of all samples is refused with the remedy. */
-        return cursor_skip(&line, "[") && name_has(opening->path, ".json");
+    if (name_has(opening->path, ".json")) /* Other JSON is refused with the remedy. */
+        return cursor_skip(&line, "{") || cursor_skip(&line, "[");
+    if (!cursor_skip(&line, "{"))
+        return false;
     cursor_skip_space(&line);
     return line.left_bytes; /* A brace that has a line to itself starts some other JSON. */
 }

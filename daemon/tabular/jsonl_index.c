@@ -11,8 +11,6 @@
 #define RUN_BYTES (32 * KIB) /* A full shuffle that misses the cache parses a run for each row. */
 #define MAX_INNER_KEYS 1024U /* An object with more is a map. */
 #define MAX_NODES (4 * SCHEMA_MAX_COLUMNS)
-#define LINES_REMEDY                                                                                         \
-    "each sample as {\"key\": ...} on a line, as pandas does with orient=\"records\", lines=True"
 #define EXACT_REAL (INT64_C(1) << 53)
 
 /* All values at one way. */
@@ -41,7 +39,7 @@ static int keys_refuse(const struct scan *scan) {
     return error_set(scan->err, -EINVAL,
                      "%s: has more than the limit of %u different keys by line %" PRIu64 "; write %s",
                      scan->file->path, SCHEMA_MAX_COLUMNS, scan->line,
-                     scan->line > 1 ? "those that you need" : LINES_REMEDY);
+                     scan->line > 1 ? "those that you need" : JSONL_REMEDY);
 }
 
 static int node_add(struct scan *scan, size_t *out) {
@@ -126,10 +124,15 @@ static int line_scan(struct scan *scan, struct cursor line) {
     if (json_is_object(value))
         rc = value_scan(scan, 0, value, 0);
     else if (value)
-        rc = error_set(scan->err, -EINVAL, "%s: line %" PRIu64 " is not a JSON object; write " LINES_REMEDY,
+        rc = error_set(scan->err, -EINVAL, "%s: line %" PRIu64 " is not a JSON object; write " JSONL_REMEDY,
                        scan->file->path, scan->line);
     else if (errno == ENOMEM)
         rc = error_no_memory(scan->err);
+    else if (!scan->rows && json_error_code(&fault) == json_error_premature_end_of_input)
+        rc = error_set(scan->err, -EINVAL,
+                       "%s: is in no known format, since line %" PRIu64
+                       " ends within a JSON value, as if indented or cut off; write " JSONL_REMEDY,
+                       scan->file->path, scan->line);
     else
         rc = error_set(scan->err, -EINVAL,
                        "%s: line %" PRIu64
@@ -174,9 +177,7 @@ static int file_scan(struct scan *scan, struct buffer *room) {
             bytes = newline ? (uint64_t)(newline + 1 - room->data) : 0;
         if (!bytes && step == LINE_MAX_BYTES)
             return error_set(scan->err, -EINVAL,
-                             "%s: line %" PRIu64
-                             " is longer than the limit of %s; write each sample on a line "
-                             "of its own",
+                             "%s: line %" PRIu64 " is longer than the limit of %s; write " JSONL_REMEDY,
                              scan->file->path, scan->line + 1, text_size(LINE_MAX_BYTES).text);
         step = bytes ? STEP_BYTES : 2 * step;
         offset += bytes;

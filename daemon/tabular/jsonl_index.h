@@ -6,6 +6,8 @@
 #define JSONL_WAY_BYTES 512U
 #define JSONL_KEY 'k'  /* In a way: before a key, which ends with a NUL. */
 #define JSONL_LIST 'l' /* In a way: steps into a list. */
+#define JSONL_REMEDY                                                                                         \
+    "each sample as {\"key\": ...} on a line, as pandas does with orient=\"records\", lines=True"
 
 enum jsonl_kind {
     JSONL_NULL,

@@ -1,5 +1,7 @@
 """Files as the usual tools write them, strays and all, and the usual mistakes in naming them."""
 
+import gzip
+import json
 import os
 import subprocess
 
@@ -106,6 +108,26 @@ def test_stray_files_in_a_class_folder(ctl):
 def test_sources_written_as_for_other_tools(ctl, source, words):
     (ctl.folder / "photo").write_bytes(b"\xff\xd8\xff\xe0")
     assert_mentions(ctl.dump_fails(as_bytes(source)), words)
+
+
+@pytest.mark.plain
+@pytest.mark.parametrize("rows", [3, 1000, 5000])  # Past 1,024 keys in an object, and 4,096 in all.
+def test_a_table_that_is_one_json_value_is_refused(ctl, rows):
+    import pandas as pd
+
+    frame = pd.DataFrame({"n": range(rows), "text": "a"} | dict.fromkeys("xyz", 0.5))
+    orients = "columns", "index", "split", "table", "records", "values"
+    texts = [frame.to_json(orient=orient, indent=indent) for orient in orients for indent in (0, 2)]
+    texts += [frame.set_index("r" + frame.n.astype(str)).to_json(), frame.n.to_json()]
+    texts += [json.dumps(frame.to_dict(kind), indent=i) for kind in ("list", "records") for i in (None, 2)]
+    for text in texts:
+        data = text.encode()
+        files = {"a.json": data, "a.jsonl": data, "b.json": data + b"\n", "a.json.gz": gzip.compress(data, 1)}
+        for name in files:
+            (ctl.folder / name).write_bytes(files[name])
+            assert_mentions(ctl.fails("inspect", {"path": name}), name, 'orient="records", lines=True')
+    frame.to_json(ctl.folder / "a.json", orient="records", lines=True)
+    assert ctl.dump({"path": "a.json"})["n"].tolist() == list(range(rows))
 
 
 def test_public_files_without_a_format(ctl, corpus):

@@ -90,6 +90,22 @@ def test_json_lines_are_typed_by_the_whole_file(ctl):
     assert_mentions(ctl.dump_fails(spec("c.json", "id")), "line 1", "beyond int64")
 
 
+def test_json_lines_may_have_one_sample(ctl):
+    files = {
+        "a.jsonl": '{"t": [1, 2]}\n',
+        "b.jsonl": '{"t": [3, 4], "n": 0}',
+        "c.json": '{"t": [5, 6], "n": 0}\n',
+    }
+    for name, text in (files | {"d.json": '{"version": 1, "data": [{"t": [7, 8]}]}'}).items():
+        (ctl.folder / name).write_text(text)
+    assert ctl.dump(spec(list(files), "t", fields={"t": {"length": 2}}))["t"].tolist() == [
+        [1, 2],
+        [3, 4],
+        [5, 6],
+    ]
+    assert_mentions(ctl.dump_fails(spec("d.json")), "d.json", "one JSON object", "name it .jsonl")
+
+
 def test_json_lines_take_the_numbers_that_python_writes(ctl):
     floats, ids = [np.nan, 1, np.inf, -np.inf, 1e300], [2**63 - 1, -(2**63), 2**53 + 1, 0, 1]
     texts = ['NaN " NaN', "\\", "\0#NaN", "-Infinity", f" {2**64}"]
@@ -117,7 +133,7 @@ def test_an_integer_is_never_rounded_to_join_floats(ctl):
 
 def test_what_one_file_cannot_type_is_not_made_up(ctl):
     (ctl.folder / "a.jsonl").write_text('{"m": {"n": 1}, "tags": [null]}\n{"m": "", "tags": []}')
-    (ctl.folder / "b.jsonl").write_text('{"m": {"n": 2}, "tags": ["x", null]}')
+    (ctl.folder / "b.jsonl").write_text('{"m": {"n": 2}, "tags": ["x", null]}\n')
     message = ctl.dump_fails(spec("?.jsonl", "m.n", fields={"m.n": {"fill": 0}}))
     assert_mentions(message, 'a.jsonl: column "m.n" in line 2', "another type")
     got = ctl.dump(spec("?.jsonl", fields={"tags": {"as": "bytes", "fill": ""}}))
@@ -404,16 +420,14 @@ def test_files_that_are_cut_off_or_encrypted(ctl):
         ("cut.jsonl", lines + b'\n{"x": ', ["line 1002 is not JSON"]),
         ("nan.jsonl", b'{"x": NaN, "y": nan}', ["line 1 is not JSON"]),
         ("half.jsonl", json.dumps({"x": "\ud83d"}).encode(), ["line 1 is not JSON", "Unicode"]),
-        ("array.json", b'[{"x": 1}]', ["line 1 is not a JSON object", "lines=True"]),
-        (
-            "columns.json",
-            json.dumps({k: dict.fromkeys(range(999), 1) for k in "abcde"}).encode(),
-            ["lines=True"],
-        ),
         ("text.jsonl", b"hello\n", ["line 1 is not JSON"]),
         ("cut.jsonl.gz", gzip.compress(lines)[:-12], ["truncated"]),
         ("cut.jsonl.zst", pa.compress(lines, "zstd", asbytes=True)[:-2], ["truncated"]),
-        ("long.jsonl.zst", pa.compress(lines + b" " * (65 << 20), "zstd", asbytes=True), ["line 1001", "64"]),
+        (
+            "long.jsonl.zst",
+            pa.compress(lines + b" " * (65 << 20), "zstd", asbytes=True),
+            ["line 1001", "64", "lines=True"],
+        ),
     ]:
         (ctl.folder / name).write_bytes(data)
         assert_mentions(ctl.fails("inspect", {"path": name}), name, *words)
