@@ -1,13 +1,18 @@
+/* Types and errors depend on the order of the lines, but few lines change them. So threads try parts of the
+ * file against the types so far, and only a part that would change something is parsed again in its turn. */
 #include "daemon/tabular/jsonl_index.h"
 
 #include <inttypes.h>
 
 #include "common/grow.h"
 #include "common/text.h"
+#include "daemon/os/machine.h"
+#include "daemon/store/parallel.h"
 #include "daemon/tabular/jsonl_line.h"
 
 #define LINE_MAX_BYTES (64 * MIB)
-#define STEP_BYTES MIB
+#define STEP_BYTES MIB /* The digest, and so a saved state, depends on it. */
+#define MOST_PARTS 16U
 #define RUN_BYTES (32 * KIB) /* A full shuffle that misses the cache parses a run for each row. */
 #define MAX_INNER_KEYS 1024U /* An object with more is a map. */
 #define MAX_NODES (4 * SCHEMA_MAX_COLUMNS)
@@ -21,6 +26,14 @@ struct node {
     size_t item;     /* Of a list: its items' node, or 0. */
 };
 
+/* Whole lines, or none if the next is too long. */
+struct part {
+    struct buffer room;
+    uint64_t bytes;
+    struct node *nodes; /* If it passed its trial: a copy of the scan's, with only its own bytes. */
+    size_t node_count;
+};
+
 struct scan {
     const struct file *file;
     const struct open_context *context;
@@ -32,8 +45,16 @@ struct scan {
     size_t column_count, column_capacity;
     uint64_t rows, line, digest;
     bool quoted; /* Of this line. */
+    bool trial;  /* It fails where it would add a node or change a kind. */
+    struct part parts[MOST_PARTS];
     struct error *err;
 };
+
+static atomic_uint scan_count; /* They share the processors. Guards no other data. */
+
+static int trial_fail(const struct scan *scan) {
+    return scan->err->code = -EAGAIN;
+}
 
 static int keys_refuse(const struct scan *scan) {
     return error_set(scan->err, -EINVAL,
@@ -43,6 +64,8 @@ static int keys_refuse(const struct scan *scan) {
 }
 
 static int node_add(struct scan *scan, size_t *out) {
+    if (scan->trial)
+        return trial_fail(scan);
     if (scan->node_count == MAX_NODES)
         return keys_refuse(scan);
     if (!grow_array(scan->nodes, scan->node_capacity, scan->node_count + 1))
@@ -74,31 +97,34 @@ static enum jsonl_kind kinds_join(enum jsonl_kind had, enum jsonl_kind found) {
     return low == JSONL_WIDE_INTEGER ? JSONL_HUGE_INTEGER : high;
 }
 
-static void node_join(struct scan *scan, size_t number, enum jsonl_kind found) {
+static int node_join(struct scan *scan, size_t number, enum jsonl_kind found) {
     struct node *node = &scan->nodes[number];
     enum jsonl_kind kind = kinds_join(node->kind, found);
-    node->line = kind == node->kind ? node->line : scan->line;
+    if (kind == node->kind)
+        return 0;
+    node->line = scan->line;
     node->kind = kind;
+    return scan->trial ? trial_fail(scan) : 0;
 }
 
 /* Gives 0 as the member if the object has too many. */
 static int member_find(struct scan *scan, size_t number, const char *key, size_t *out) {
-    json_t *members = scan->nodes[number].members = scan->nodes[number].members ?: json_object();
+    json_t *members = scan->nodes[number].members;
     *out = (size_t)json_integer_value(json_object_get(members, key));
     if (*out)
         return 0;
-    if (number && json_object_size(members) == MAX_INNER_KEYS) {
-        node_join(scan, number, JSONL_TOO_LARGE);
-        return 0;
-    }
+    if (number && json_object_size(members) == MAX_INNER_KEYS)
+        return node_join(scan, number, JSONL_TOO_LARGE);
     if (node_add(scan, out))
         return scan->err->code;
+    members = scan->nodes[number].members = members ?: json_object();
     return json_object_set_new(members, key, json_integer((json_int_t)*out)) ? error_no_memory(scan->err) : 0;
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): at most SCHEMA_MAX_NESTING deep.
 static int value_scan(struct scan *scan, size_t number, json_t *value, unsigned depth) {
-    node_join(scan, number, depth > SCHEMA_MAX_NESTING ? JSONL_TOO_LARGE : value_kind(scan, value));
+    if (node_join(scan, number, depth > SCHEMA_MAX_NESTING ? JSONL_TOO_LARGE : value_kind(scan, value)))
+        return scan->err->code;
     scan->nodes[number].bytes += sizeof(uint64_t) + json_string_length(value);
     if (scan->nodes[number].kind >= JSONL_MIXED)
         return 0;
@@ -140,7 +166,6 @@ static int line_scan(struct scan *scan, struct cursor line) {
                        "sample on one line",
                        scan->file->path, scan->line, fault.text, fault.column);
     json_decref(value);
-    scan->rows++;
     return rc;
 }
 
@@ -151,40 +176,98 @@ static int run_add(struct scan *scan, uint64_t offset) {
     return 0;
 }
 
-/* `text` is whole lines, up to the offset `end`. */
-static int text_scan(struct scan *scan, struct cursor text, uint64_t end) {
+static int part_read(const struct scan *scan, struct part *part, uint64_t offset) {
+    uint64_t left = file_bytes(scan->file) - offset;
+    part->bytes = 0;
+    for (uint64_t step = STEP_BYTES; !part->bytes && step <= LINE_MAX_BYTES; step *= 2) {
+        uint64_t bytes = min_u64(step, left);
+        if (!buffer_reserve(&part->room, bytes))
+            return error_no_memory(scan->err);
+        if (open_context_step(scan->context, "indexing", offset, offset + left, scan->err) ||
+            file_read(scan->file, offset, bytes, part->room.data, scan->err))
+            return scan->err->code;
+        const uint8_t *newline = memrchr(part->room.data, '\n', bytes);
+        part->bytes = bytes == left ? left : newline ? (uint64_t)(newline + 1 - part->room.data) : 0;
+    }
+    return 0;
+}
+
+static int part_try(void *user, size_t number, const struct open_context *context, struct error *err) {
+    (void)context;
+    struct scan *scan = user;
+    struct part *part = &scan->parts[number];
+    struct scan trial = {.file = scan->file,
+                         .nodes = calloc(scan->node_count, sizeof(struct node)),
+                         .trial = true,
+                         .err = err};
+    bool passed = trial.nodes;
+    for (size_t i = 0; passed && i < scan->node_count; i++) {
+        trial.nodes[i] = scan->nodes[i];
+        trial.nodes[i].bytes = 0;
+    }
+    for (struct cursor text = {part->room.data, part->bytes}, line;
+         passed && jsonl_line_next(&text, &trial.line, &line);)
+        passed = line_scan(&trial, line) == 0;
+    part->nodes = passed ? trial.nodes : NULL;
+    part->node_count = scan->node_count;
+    free(passed ? NULL : trial.nodes);
+    return 0;
+}
+
+/* A trial holds even if an earlier part has changed kinds since, because kinds only widen. */
+static int part_scan(struct scan *scan, const struct part *part, uint64_t start) {
+    struct cursor text = {part->room.data, part->bytes};
+    if (!part->bytes)
+        return error_set(scan->err, -EINVAL,
+                         "%s: line %" PRIu64 " is longer than the limit of %s; write " JSONL_REMEDY,
+                         scan->file->path, scan->line + 1, text_size(LINE_MAX_BYTES).text);
     scan->digest = XXH64(text.next, text.left_bytes, scan->digest);
+    for (size_t i = 0; part->nodes && i < part->node_count; i++)
+        scan->nodes[i].bytes += part->nodes[i].bytes;
     for (struct cursor line; jsonl_line_next(&text, &scan->line, &line);) {
-        uint64_t offset = end - text.left_bytes;
-        if (line_scan(scan, line) ||
-            (offset - scan->runs[scan->run_count - 1].offset >= RUN_BYTES && run_add(scan, offset)))
+        uint64_t offset = start + part->bytes - text.left_bytes;
+        if (!part->nodes && line_scan(scan, line))
+            return scan->err->code;
+        scan->rows++;
+        if (offset - scan->runs[scan->run_count - 1].offset >= RUN_BYTES && run_add(scan, offset))
             return scan->err->code;
     }
     return 0;
 }
 
-static int file_scan(struct scan *scan, struct buffer *room) {
-    uint64_t end = file_bytes(scan->file);
-    for (uint64_t offset = 0, step = STEP_BYTES; offset < end;) {
-        uint64_t bytes = min_u64(step, end - offset);
-        if (!buffer_reserve(room, bytes))
-            return error_no_memory(scan->err);
-        if (open_context_step(scan->context, "indexing", offset, end, scan->err) ||
-            file_read(scan->file, offset, bytes, room->data, scan->err))
-            return scan->err->code;
-        const uint8_t *newline = memrchr(room->data, '\n', bytes);
-        if (offset + bytes < end)
-            bytes = newline ? (uint64_t)(newline + 1 - room->data) : 0;
-        if (!bytes && step == LINE_MAX_BYTES)
-            return error_set(scan->err, -EINVAL,
-                             "%s: line %" PRIu64 " is longer than the limit of %s; write " JSONL_REMEDY,
-                             scan->file->path, scan->line + 1, text_size(LINE_MAX_BYTES).text);
-        step = bytes ? STEP_BYTES : 2 * step;
-        offset += bytes;
-        if (bytes && text_scan(scan, (struct cursor){room->data, bytes}, offset))
-            return scan->err->code;
+/* Goes on by up to `most` parts. One with a long line is the last, which bounds the memory. */
+static int parts_scan(struct scan *scan, uint64_t *offset, size_t most) {
+    const struct open_context quiet = {.cancelled = scan->context->cancelled};
+    size_t count = 0;
+    int rc = 0;
+    for (uint64_t end = *offset; rc == 0 && count < most && end < file_bytes(scan->file);) {
+        struct part *part = &scan->parts[count++];
+        rc = part_read(scan, part, end);
+        end += part->bytes;
+        if (part->room.bytes > STEP_BYTES)
+            break;
     }
-    return run_add(scan, end);
+    if (rc == 0 && count > 1)
+        rc = parallel_run(count, part_try, scan, &quiet, "indexing", scan->err);
+    for (struct part *part = scan->parts; part < scan->parts + count; part++) {
+        rc = rc ?: part_scan(scan, part, *offset);
+        *offset += part->bytes;
+        buffer_clear(&part->room);
+        free(part->nodes);
+        part->nodes = NULL;
+    }
+    return rc;
+}
+
+static int file_scan(struct scan *scan) {
+    uint64_t end = file_bytes(scan->file), offset = 0;
+    uint32_t processors = end > STEP_BYTES ? machine_cpu_count() : 1;
+    scan_count++;
+    int rc = parts_scan(scan, &offset, 1); /* The first would fail its trial. */
+    while (rc == 0 && offset < end)
+        rc = parts_scan(scan, &offset, min_u64(div_up(processors, scan_count), MOST_PARTS));
+    scan_count--;
+    return rc ?: run_add(scan, end);
 }
 
 static int column_add(struct scan *scan, const struct jsonl_column *column) {
@@ -238,12 +321,10 @@ static int index_write(const struct scan *scan, struct index *out) {
 
 static int index_build(void *user, struct index *out, struct error *err) {
     struct scan *scan = user;
-    struct buffer room = {0};
     scan->err = err;
-    int rc = node_add(scan, &(size_t){0}) ?: run_add(scan, 0) ?: file_scan(scan, &room);
+    int rc = node_add(scan, &(size_t){0}) ?: run_add(scan, 0) ?: file_scan(scan);
     if (rc == 0)
         rc = columns_list(scan, 0, (struct jsonl_column){0}, 0) ?: index_write(scan, out);
-    buffer_clear(&room);
     for (size_t i = 0; i < scan->node_count; i++)
         json_decref(scan->nodes[i].members);
     free(scan->nodes);

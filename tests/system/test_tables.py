@@ -90,6 +90,23 @@ def test_json_lines_are_typed_by_the_whole_file(ctl):
     assert_mentions(ctl.dump_fails(spec("c.json", "id")), "line 1", "beyond int64")
 
 
+def test_json_lines_that_threads_share_are_typed_and_refused_in_order(ctl):
+    """Each MiB is a part. Some bring news, and a long line comes between them."""
+    rows = [{"n": i, "x": 1, "odd": 1, "t": [], "pad": "." * 4000} for i in range(2000)]
+    rows[300]["x"], rows[600]["odd"], rows[800]["odd"], rows[900]["pad"] = 0.5, "a", [], "." * 2**20
+    rows[1700] |= {"t": [7], "late": {"k": 3}}
+    lines = list(map(json.dumps, rows))
+    (ctl.folder / "a.jsonl").write_text("\n".join(lines))
+    fields = {"t": {"length": 1}, "late.k": {"fill": 0}}
+    got = ctl.dump(spec("a.jsonl", "n", "x", *fields, fields=fields))
+    assert (got["n"].tolist(), got["x"].tolist()) == (list(range(2000)), [row["x"] for row in rows])
+    assert (got["t"][1700, 0], got["late.k"][1700], got["late.k"].sum()) == (7, 3, 3)
+    assert_mentions(ctl.dump_fails(spec("a.jsonl", "odd")), '"odd" in line 601')
+    lines[500] = lines[700] = "{"
+    (ctl.folder / "b.jsonl").write_text("\n".join(lines))
+    assert_mentions(ctl.fails("inspect", "b.jsonl"), "line 501 is not JSON")
+
+
 def test_json_lines_may_have_one_sample(ctl):
     files = {
         "a.jsonl": '{"t": [1, 2]}\n',
