@@ -16,7 +16,6 @@
 #define DRAWN_ROWS 256U
 #define LANE_BYTES (12 * MIB) /* The blocks that a lane has in use. */
 #define DEFAULT_LANES_SHARE 16U
-#define BUSY_WAIT_NS (2 * NS_PER_MS)
 
 /* How much is fetched around a sample. */
 enum breadth {
@@ -126,17 +125,18 @@ static enum breadth breadth_choose(const struct prefetcher *prefetcher) {
     return !spec->subset && (fits || in_order) ? BREADTH_REQUEST : BREADTH_SAMPLE;
 }
 
-/* Waits for room in the queue. False if the step is no longer wanted. */
+static bool step_is_wanted(struct prefetcher *prefetcher, uint64_t count) {
+    pthread_mutex_lock(&prefetcher->lock);
+    bool wanted = !prefetcher->closing && !prefetcher->sought && prefetcher->passed <= count;
+    pthread_mutex_unlock(&prefetcher->lock);
+    return wanted;
+}
+
+/* Waits for room in the queue, which a seek or a close empties. False if the step is no longer wanted. */
 static bool queue_await(struct prefetcher *prefetcher, uint64_t count) {
-    for (;;) {
-        pthread_mutex_lock(&prefetcher->lock);
-        bool wanted = !prefetcher->closing && !prefetcher->sought && prefetcher->passed <= count;
-        pthread_mutex_unlock(&prefetcher->lock);
-        if (!wanted || !remote_is_busy(prefetcher->plan->remote))
-            return wanted;
-        struct timespec nap = timespec_from_ns(BUSY_WAIT_NS);
-        (void)nanosleep(&nap, NULL);
-    }
+    if (step_is_wanted(prefetcher, count))
+        remote_await_room(prefetcher->plan->remote);
+    return step_is_wanted(prefetcher, count);
 }
 
 /* Of a step that is larger than the window, the rest is left to the reads. */
@@ -207,6 +207,8 @@ void prefetcher_begin(struct prefetcher *prefetcher, const struct step *step) {
     pthread_mutex_lock(&prefetcher->lock);
     struct step next = step_after(prefetcher->plan, &prefetcher->latest);
     if (!prefetcher->begun || step->epoch != next.epoch || step->position != next.position) {
+        if (prefetcher->begun)
+            remote_forget(prefetcher->plan->remote);
         prefetcher->sought = true;
         prefetcher->first = *step;
         prefetcher->begun = prefetcher->passed = 0;
@@ -291,6 +293,7 @@ void prefetcher_destroy(struct prefetcher *prefetcher) {
     prefetcher->closing = true;
     pthread_cond_signal(&prefetcher->moved);
     pthread_mutex_unlock(&prefetcher->lock);
+    remote_forget(prefetcher->plan->remote);
     pthread_join(prefetcher->thread, NULL);
     prefetcher_free(prefetcher);
 }

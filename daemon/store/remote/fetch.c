@@ -34,7 +34,7 @@ struct fetcher {
     _Atomic uint64_t admitted[ADMITTED_SITES];         /* Hashes, and then zeros. Guards no other data. */
 
     /* Under the lock. */
-    pthread_cond_t work;
+    pthread_cond_t work, room;
     TAILQ_HEAD(, flight) queue;
     uint64_t queued, running_chunks;
     uint32_t thread_count, idle_count;
@@ -155,7 +155,8 @@ static void flight_fetch(const struct flight *flight, uint64_t wanted) {
 
 static void flight_dequeue(struct flight *flight) {
     TAILQ_REMOVE(&flight->fetcher->queue, flight, link);
-    flight->fetcher->queued--;
+    if (flight->fetcher->queued-- == BUSY_FLIGHTS)
+        pthread_cond_broadcast(&flight->fetcher->room);
 }
 
 static void flight_land(struct flight *flight) {
@@ -369,22 +370,21 @@ int fetcher_read(struct fetcher *fetcher, struct object *object, struct byte_ran
     return unexpected;
 }
 
-bool fetcher_is_busy(struct fetcher *fetcher) {
+void fetcher_await_room(struct fetcher *fetcher) {
     pthread_mutex_lock(&lock);
-    bool busy = fetcher->queued >= BUSY_FLIGHTS;
+    while (fetcher->queued >= BUSY_FLIGHTS)
+        pthread_cond_wait(&fetcher->room, &lock);
     pthread_mutex_unlock(&lock);
-    return busy;
 }
 
 void fetcher_forget(struct fetcher *fetcher) {
     pthread_mutex_lock(&lock);
     for (struct flight *flight = TAILQ_FIRST(&fetcher->queue), *next; flight; flight = next) {
         next = TAILQ_NEXT(flight, link);
+        flight_dequeue(flight);
         hash_remove(&flights, &flight->node);
         free(flight);
     }
-    TAILQ_INIT(&fetcher->queue);
-    fetcher->queued = 0;
     pthread_mutex_unlock(&lock);
 }
 
@@ -398,7 +398,8 @@ struct fetcher *fetcher_create(struct client *client) {
     struct fetcher *fetcher = malloc(sizeof *fetcher);
     if (!fetcher)
         return NULL;
-    *fetcher = (struct fetcher){.client = client, .work = PTHREAD_COND_INITIALIZER};
+    *fetcher = (struct fetcher){
+        .client = client, .work = PTHREAD_COND_INITIALIZER, .room = PTHREAD_COND_INITIALIZER};
     TAILQ_INIT(&fetcher->queue);
     return fetcher;
 }
@@ -415,5 +416,6 @@ void fetcher_destroy(struct fetcher *fetcher) {
         pthread_join(fetcher->threads[--fetcher->thread_count], NULL);
     fetcher_forget(fetcher);
     pthread_cond_destroy(&fetcher->work);
+    pthread_cond_destroy(&fetcher->room);
     free(fetcher);
 }

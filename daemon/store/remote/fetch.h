@@ -31,10 +31,10 @@ int fetcher_read(struct fetcher *fetcher, struct object *object, struct byte_ran
 uint64_t fetcher_expect(struct fetcher *fetcher, struct object *object, struct byte_range needed,
                         struct byte_range wide);
 
-/* Whether so much is queued that more would be of no use yet. */
-bool fetcher_is_busy(struct fetcher *fetcher);
+/* Waits while so much is queued that more would be of no use yet. */
+void fetcher_await_room(struct fetcher *fetcher);
 
-/* Drops what is queued. */
+/* Drops what is queued, which ends that wait. */
 void fetcher_forget(struct fetcher *fetcher);
 
 struct fetcher_status {

@@ -361,8 +361,8 @@ uint64_t remote_expect_load(struct remote *remote, const char *path, bool sized)
     return fetcher_expect(remote->fetcher, object, (struct byte_range){0, INT64_MAX}, (struct byte_range){0});
 }
 
-bool remote_is_busy(struct remote *remote) {
-    return fetcher_is_busy(remote->fetcher);
+void remote_await_room(struct remote *remote) {
+    fetcher_await_room(remote->fetcher);
 }
 
 void remote_forget(struct remote *remote) {

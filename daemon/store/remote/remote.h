@@ -33,7 +33,7 @@ void remote_start_stream(struct remote *remote);
 uint64_t remote_expect_load(struct remote *remote, const char *path, bool sized);
 
 /* As in fetch.h. */
-bool remote_is_busy(struct remote *remote);
+void remote_await_room(struct remote *remote);
 void remote_forget(struct remote *remote);
 
 /* Never waits for I/O. */
