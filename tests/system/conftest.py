@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "remote_support")
 
+from faulty_store import FaultyStore  # noqa: E402
 from harness import BUILD, Ctl, Daemon, gpu  # noqa: E402
 from servers import nginx, seaweedfs  # noqa: E402
 from slowfs import CannotMount, SlowFs  # noqa: E402
@@ -46,6 +47,29 @@ def slowfs(tmp_path):
         pytest.skip(f"FUSE cannot be mounted here: {error}")
     yield storage
     storage.unmount()
+
+
+@pytest.fixture
+def store(ctl, tmp_path):
+    """A server for `ctl` that misbehaves on request. It serves `tmp_path`, so "b/x" is also s3://b/x."""
+    (tmp_path / "b").mkdir()
+    with FaultyStore(tmp_path) as running:
+        ctl.env |= running.env
+        yield running
+
+
+@pytest.fixture
+def node(start_daemon, store, tmp_path):
+    """Starts a daemon with these settings and an empty cache, and gives loaderctl on it."""
+
+    def start(ulimit=None, **config):
+        daemon = start_daemon(config=config, ulimit=ulimit)
+        ctl = Ctl(tmp_path, daemon)
+        ctl.env |= store.env
+        ctl.daemon = daemon
+        return ctl
+
+    return start
 
 
 @pytest.fixture(scope="session")
