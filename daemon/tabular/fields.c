@@ -6,6 +6,8 @@
 #include "daemon/store/share.h"
 
 #define LENGTHS_SUFFIX ".lengths"
+#define PANDAS_INDEX                                                                                         \
+    "__index_level_" /* Row labels, which pandas stores once rows were filtered or shuffled. */
 
 static const struct table *table_of(const struct shard_file *shard_file) {
     return ((const struct table_file *)shard_file->state)->table;
@@ -82,7 +84,8 @@ static int column_add_fields(struct shard_file *shard_file, uint32_t number, str
     bool is_path = dot && strcmp(dot, ".path") == 0 &&
                    ((number > 0 && file_struct_name(schema, number - 1)) ||
                     (number + 1 < schema->count && file_struct_name(schema, number + 1)));
-    if (field_add(shard_file, column->path.name, number, false, bytes || is_path, err))
+    bool is_labels = strncmp(column->path.name, PANDAS_INDEX, strlen(PANDAS_INDEX)) == 0;
+    if (field_add(shard_file, column->path.name, number, false, bytes || is_path || is_labels, err))
         return err->code;
     if (column->refusal || table_column_depth(column) < 2 ||
         snprintf(name, sizeof(name), "%s" LENGTHS_SUFFIX, column->path.name) >= (int)sizeof(name))

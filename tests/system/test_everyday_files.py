@@ -130,6 +130,20 @@ def test_a_table_that_is_one_json_value_is_refused(ctl, rows):
     assert ctl.dump({"path": "a.json"})["n"].tolist() == list(range(rows))
 
 
+@pytest.mark.plain
+def test_row_labels_of_pandas_are_a_field_only_if_selected(ctl):
+    import pandas as pd
+
+    frame = pd.DataFrame({"n": [10, 11, 12, 13]})
+    frame.to_parquet(ctl.folder / "a.parquet")
+    frame.iloc[[3, 0, 1]].to_parquet(ctl.folder / "b.parquet")
+    for data in "?.parquet", {"mix": {name: {"data": f"{name}.parquet"} for name in "ab"}}:
+        assert ctl.dump({"data": data, "batch_size": 8}).keys() - {"source"} == {"n", "_index"}
+    assert ctl.dump("?.parquet")["n"].tolist() == [10, 11, 12, 13, 13, 10, 11]
+    labels = ctl.dump({"data": "b.parquet", "select": ["__index_level_0__"], "batch_size": 8})
+    assert labels["__index_level_0__"].tolist() == [3, 0, 1]
+
+
 def test_public_files_without_a_format(ctl, corpus):
     paths = [*corpus.glob("text/*"), *corpus.glob("safetensors/**/*.json")]
     assert paths
