@@ -130,9 +130,11 @@ def test_outage_is_waited_out_while_other_streams_go_on(node, store):
         assert_mentions(consumer.stderr.read(), "s3://b/x.npy", "after 1 s", "network_timeout_s")
 
 
-def test_stream_closes_during_an_outage(node, store):
-    ctl = node(cache_bytes="2 MiB")
-    with ctl.consumer(at("s3://b", write_rows(ctl))):
+@pytest.mark.parametrize("cache", ["2 MiB", "256 MiB"])  # With the larger, the read-ahead fills its queue.
+def test_stream_closes_during_an_outage(node, store, cache):
+    ctl = node(cache_bytes=cache)
+    np.lib.format.open_memmap(ctl.folder / "b/x.npy", "w+", "uint8", (2**20, KIB))
+    with ctl.consumer({"data": "s3://b/x.npy", "batch_size": 8, "shuffle": True}):
         stalled = []
         store.fault = lambda request: stalled.append(request.headers["range"]) or STALL
         wait_for(lambda: len(stalled) > len(set(stalled)), "a second request")
