@@ -80,7 +80,9 @@ def _use_nvrtc() -> None:
                         ctypes.CDLL(str(builtins))
                 return _call("use_nvrtc", ctypes.c_void_p(handle))
     remedy = "pip install 'loaderd[nvrtc]'" if newest == 13 else "pip install nvidia-cuda-nvrtc-cu12"
-    raise Missing(f"libnvrtc is missing or too old; {remedy if newest >= 12 else 'install driver 525 or later'}")
+    raise Missing(
+        f"libnvrtc is missing or too old; {remedy if newest >= 12 else 'install driver 525 or later'}"
+    )
 
 
 def decoder() -> int:
