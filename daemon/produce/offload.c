@@ -102,7 +102,7 @@ bool offload_row(const struct field_fill *fill, uint64_t row, const struct image
     struct baseline_checker *checker = scratch_get(fill->thread_scratch, &checker_scratch);
     struct baseline jpeg;
     struct view view = view_choose(options, header.width, header.height, fill->keys[row]);
-    uint32_t lines = (uint32_t)max_u64(view.y.start + view.y.length + MARGIN_LINES, LEAST_SIDE);
+    uint32_t lines = view.y.start + view.y.length + MARGIN_LINES;
     if (!checker || !baseline_check(checker, file, lines, &jpeg) || jpeg.bytes > PROTO_JPEG_MAX_BYTES)
         return false;
     uint64_t offset_bytes = atomic_fetch_add(&area->used_bytes, round_up(jpeg.bytes, FILE_ALIGN_BYTES));
