@@ -22,6 +22,8 @@ from loader_helpers import ON_GPU, host
 from loaderd import _gpu, _loader, _numpy
 from pictures import class_folder, encode, photo
 from PIL import Image
+from reference_image import expected_row
+from reference_order import row_key
 from writers import write_tar
 
 pytestmark = [pytest.mark.plain, pytest.mark.gpu]
@@ -143,6 +145,40 @@ def test_rows_are_the_cpus_within_one_level(ctl, options):
     assert_close(got, on_cpu(data, options, shuffle=True, tail="uneven"))
 
 
+def speckled(seed):
+    """Colours that jump from one pair of pixels to the next, so that any wrong neighbour shows."""
+    rng, draw = np.random.default_rng(seed), random.Random(seed).choice
+    width, height = rng.integers(48, 120, 2)
+    pixels = rng.integers(256, size=(60, 60, 3), dtype=np.uint8).repeat(2, 0).repeat(2, 1)
+    return encode(
+        Image.fromarray(pixels[:height, :width]),
+        quality=draw([1, 90, 90, 100]),
+        subsampling=draw([0, 1, 2, 2, 2, 2]),
+        restart_marker_blocks=draw([0, 0, 1, 7]),
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        RANDOM,
+        RANDOM | {"scale": [0.01, 0.1], "interpolation": "bicubic"},
+        {"size": 17, "crop": "random", "padding": 3, "flip": True},
+        {"size": 5, "crop": "random", "resize": 11, "interpolation": "bicubic"},
+    ],
+    ids=str,
+)
+def test_no_pixel_is_far_from_pillows(ctl, options):
+    """A mean hides a wrong edge. Decoders differ by up to 3 levels, and the bicubic filter adds to that."""
+    files = [speckled(seed) for seed in range(96)]
+    with images(class_folder(ctl, files), options, "gpu", batch_size=96) as loader:
+        rows = epoch(loader)[0].astype(int)
+        assert gpu_images(ctl) == 96
+    for position, (row, file) in enumerate(zip(rows, files, strict=True)):
+        expected = expected_row(io.BytesIO(file), options, row_key(0, 0, position))
+        assert abs(row - expected).max() <= 5, position
+
+
 @pytest.mark.parametrize("compression", ["none", "snappy"])
 def test_images_in_parquet(ctl, compression):
     """They are read in place, or else from pages."""
@@ -193,16 +229,21 @@ def test_damage_has_the_same_outcome_as_on_the_cpu(ctl):
     assert 50 < expected[2].sum() < len(files) - 50
 
 
-def test_more_bytes_and_pixels_than_are_decoded_at_once(ctl):
-    noise = np.random.default_rng(0).integers(256, size=(1000, 1100, 3), dtype=np.uint8)
-    files = [
-        encode(Image.fromarray(noise), quality=100, subsampling=0),
-        encode(photo(0, 200, 150).resize((4000, 3000), 0)),
-    ]
-    data, options = class_folder(ctl, files[:1] * 9 + files[1:] * 6), {"size": 40, "crop": "center"}
-    with images(data, options, "gpu", batch_size=15, prefetch=1) as loader:
-        assert_close(epoch(loader), on_cpu(data, options, batch_size=15))
-        assert gpu_images(ctl) == 15
+@pytest.mark.parametrize(
+    ("count", "size", "quality", "options"),
+    [
+        pytest.param(1030, (48, 48), 30, {"size": 8, "crop": "center"}, id="images"),
+        pytest.param(9, (1100, 1000), 100, {"size": 40, "crop": "center"}, id="bytes"),
+        pytest.param(12, (1500, 1500), 5, {"size": 200}, id="pixels"),
+    ],
+)
+def test_more_than_is_decoded_at_once(ctl, count, size, quality, options):
+    noise = np.random.default_rng(0).integers(256, size=(2, size[1], size[0], 3), dtype=np.uint8)
+    files = [encode(Image.fromarray(each), quality=quality, subsampling=0) for each in noise]
+    data = class_folder(ctl, [files[i % 3 == 0] for i in range(count)])
+    with images(data, options, "gpu", batch_size=count, prefetch=1) as loader:
+        assert_close(epoch(loader), on_cpu(data, options, batch_size=count))
+        assert gpu_images(ctl) == count
 
 
 def test_the_corpus(ctl):

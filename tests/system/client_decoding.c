@@ -1,4 +1,5 @@
-/* The library's decoding threads, with a decoder that only dawdles. Python's tests compare pixels. */
+/* The library's decoding threads, with a decoder that only dawdles or fails. Python's tests compare pixels.
+ */
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,7 +16,7 @@ enum {
     SIDE = 64
 };
 
-static atomic_uint runs, decoders;
+static atomic_uint runs, decoders, failing_run;
 
 /* A grey square. Each table has the one code 0, so each block takes two zero bits. */
 static void jpeg_write(const char *path) {
@@ -43,26 +44,35 @@ static void decoder_destroy(void *decoder) {
 }
 
 static int decoder_run(void *decoder, const struct decoder_job *jobs, size_t count, struct error *err) {
-    (void)decoder, (void)err;
+    (void)decoder;
     unsigned run = ++runs;
     usleep(run * 7919 % 1000);
     for (size_t i = 0; i < count; i++)
         REQUIRE(jobs[i].width == SIDE && jobs[i].file[0] == 1 && jobs[i].file[jobs[i].jpeg.bytes - 1] == 0);
-    return 0;
+    if (run != failing_run)
+        return 0;
+    *err = (struct error){.code = -EIO, .text = "the GPU has failed"};
+    return -EIO;
 }
 
-SCENARIO(decoding, batches_keep_their_order_through_seeks_and_a_new_daemon) {
+/* On two GPUs. */
+static loaderd_stream *decoding_open(void) {
     static const struct decoder_ops ops = {decoder_create, decoder_destroy, decoder_run};
     REQUIRE_OK(mkdir("data", 0700) || mkdir("data/class", 0700));
     for (int i = 0; i < SAMPLES; i++)
         jpeg_write(TEXT("data/class/%02d.jpg", i));
-    struct process daemon = daemon_start(NULL);
     loaderd_stream *stream;
     const char *spec =
         TEXT("{\"data\": \"data\", \"batch_size\": %d, \"prefetch\": 5, \"fields\": {\"image\": "
              "{\"image\": {\"decoder\": \"gpu\"}}}, \"devices\": [\"cuda:%d\", \"cuda:%d\"]}",
              BATCH_ROWS, gpu_ordinal(0), gpu_ordinal(1));
     REQUIRE_OK(loaderd_open_decoding(spec, NULL, &ops, &stream));
+    return stream;
+}
+
+SCENARIO(decoding, batches_keep_their_order_through_seeks_and_a_new_daemon) {
+    struct process daemon = daemon_start(NULL);
+    loaderd_stream *stream = decoding_open();
     unsigned seed = scenario_seed();
     for (int step = 0, position = 0; step < 300; step++, position += BATCH_ROWS) {
         if (step == 20) {
@@ -81,5 +91,18 @@ SCENARIO(decoding, batches_keep_their_order_through_seeks_and_a_new_daemon) {
     }
     loaderd_close(stream);
     REQUIRE(runs >= 600 && decoders == 0);
+    daemon_stop(&daemon);
+}
+
+SCENARIO(decoding, a_failure_in_one_shard_ends_the_stream_without_that_batch) {
+    struct process daemon = daemon_start(NULL);
+    failing_run = 1;
+    loaderd_stream *stream = decoding_open();
+    loaderd_batch *batch;
+    REQUIRE_EQ(loaderd_acquire(stream, DEADLINE_MS, &batch), -EIO);
+    REQUIRE_TEXT(loaderd_error(), "the GPU has failed");
+    REQUIRE_EQ(loaderd_seek(stream, 1, 0), -EIO);
+    loaderd_close(stream);
+    REQUIRE_EQ(decoders, 0);
     daemon_stop(&daemon);
 }

@@ -40,11 +40,11 @@ static uint8_t *file_make(uint32_t height, unsigned long *bytes) {
     library.input_components = kind ? 3 : 1;
     library.in_color_space = kind ? JCS_RGB : JCS_GRAYSCALE;
     jpeg_set_defaults(&library);
-    jpeg_set_quality(&library, (int[]){30, 75, 92, 100}[below(4)], TRUE);
+    jpeg_set_quality(&library, (int[]){1, 30, 75, 92, 100}[below(5)], TRUE);
     library.comp_info[0].h_samp_factor = kind > 1 ? 2 : 1;
     library.comp_info[0].v_samp_factor = kind > 2 ? 2 : 1;
     library.optimize_coding = (boolean)below(2);
-    library.restart_interval = below(3) ? 0 : 1 + below(200);
+    library.restart_interval = below(2) ? 0 : 1 + below(1U << below(9));
     jpeg_start_compress(&library, TRUE);
     for (uint32_t y = 0; y < height; y++) {
         noise = y % 40 ? noise : 1U << below(9);
@@ -151,8 +151,8 @@ static int levels_apart(struct baseline_checker *checker, struct cursor file, ui
 }
 
 Test(baseline, good_files_pass_and_their_first_lines_decode_as_with_libjpeg) {
-    struct baseline_checker *checker = baseline_checker_create();
     for (unsigned i = 0; i < 60; i++) {
+        struct baseline_checker *checker = baseline_checker_create(); /* With no room to spare. */
         uint32_t height = 1 + below(MOST_SIDE);
         unsigned long bytes = 0;
         uint8_t *data = file_make(height, &bytes);
@@ -163,8 +163,8 @@ Test(baseline, good_files_pass_and_their_first_lines_decode_as_with_libjpeg) {
         }
         cr_assert_eq(levels_apart(checker, (struct cursor){data, bytes - 2}, 1, height), -1, "file %u", i);
         free(data);
+        baseline_checker_destroy(checker);
     }
-    baseline_checker_destroy(checker);
 }
 
 Test(baseline, damage_passes_only_if_libjpeg_finds_none_either) {
