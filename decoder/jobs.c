@@ -199,6 +199,7 @@ static int decoder_run(void *object, const struct decoder_job *jobs, size_t coun
         struct round round = {.staged_bytes = JOBS_BYTES};
         while (done < count && round_add(decoder, &round, &jobs[done]))
             done++;
+        assert(round.count);
         result = round_run(decoder, &round);
     }
     result = context_leave(&decoder->context, result);
