@@ -40,6 +40,7 @@ struct decoder {
     struct context context;
     CUstream cu_stream;
     CUevent finished;
+    CUfunction stages[STAGES];
     uint8_t *staging;   /* Pinned. */
     CUdeviceptr staged; /* Its copy, and then WORK_BYTES. */
 };
@@ -49,6 +50,7 @@ static int objects_create(struct decoder *decoder, struct error *err) {
     CUresult result =
         driver->cuStreamCreateWithPriority(&decoder->cu_stream, CU_STREAM_NON_BLOCKING, STREAM_PRIORITY)
             ?: driver->cuEventCreate(&decoder->finished, CU_EVENT_DISABLE_TIMING | CU_EVENT_BLOCKING_SYNC)
+            ?: stages_load(&decoder->context, decoder->stages)
             ?: driver->cuMemAlloc(&decoder->staged, STAGING_BYTES + WORK_BYTES)
             ?: driver->cuMemHostAlloc((void **)&decoder->staging, STAGING_BYTES, 0);
     if (result != CUDA_SUCCESS)
@@ -181,7 +183,7 @@ static CUresult round_run(const struct decoder *decoder, const struct round *rou
     CUresult result =
         driver->cuMemcpyHtoDAsync(decoder->staged, decoder->staging, round->staged_bytes, cu_stream);
     for (enum stage stage = 0; result == CUDA_SUCCESS && stage < STAGES; stage++)
-        result = launch_stage(&decoder->context, stage, decoder->staged, round->count,
+        result = stage_launch(&decoder->context, decoder->stages[stage], decoder->staged, round->count,
                               div_up(round->threads[stage], round->count), cu_stream);
     CUresult waited =
         driver->cuEventRecord(decoder->finished, cu_stream) ?: driver->cuEventSynchronize(decoder->finished);

@@ -93,7 +93,7 @@ int loaderd_decoder_prepare(int ordinal, struct error *err) {
     int rc = driver_load(&driver, err);
     if (rc < 0)
         return rc;
-    if (!driver->cuLibraryLoadData || !driver->cuLibraryGetKernel)
+    if (!driver->cuLibraryLoadData || !driver->cuLibraryGetKernel || !driver->cuKernelGetFunction)
         return error_set(err, -ENODEV,
                          "the NVIDIA driver is too old for loaderd's kernels; install 525 or later");
     assert(ordinal >= 0 && ordinal < (int)PROTO_MAX_GPUS);
@@ -104,16 +104,23 @@ int loaderd_decoder_prepare(int ordinal, struct error *err) {
     return rc;
 }
 
-static CUresult launch(const struct context *context, CUkernel kernel, uint64_t threads, uint32_t rows,
+static CUresult launch(const struct context *context, CUfunction kernel, uint64_t threads, uint32_t rows,
                        const void *argument, CUstream cu_stream) {
-    return context->driver->cuLaunchKernel((CUfunction)kernel, (unsigned)div_up(threads, BLOCK_THREADS), rows,
-                                           1, BLOCK_THREADS, 1, 1, 0, cu_stream, (void *[]){(void *)argument},
+    return context->driver->cuLaunchKernel(kernel, (unsigned)div_up(threads, BLOCK_THREADS), rows, 1,
+                                           BLOCK_THREADS, 1, 1, 0, cu_stream, (void *[]){(void *)argument},
                                            NULL);
 }
 
-CUresult launch_stage(const struct context *context, enum stage stage, uint64_t jobs, uint32_t count,
+CUresult stages_load(const struct context *context, CUfunction stages[STAGES]) {
+    CUresult result = CUDA_SUCCESS;
+    for (unsigned i = 0; result == CUDA_SUCCESS && i < STAGES; i++)
+        result = context->driver->cuKernelGetFunction(&stages[i], kernels[context->ordinal].stages[i]);
+    return result;
+}
+
+CUresult stage_launch(const struct context *context, CUfunction stage, uint64_t jobs, uint32_t count,
                       uint64_t threads, CUstream cu_stream) {
-    return launch(context, kernels[context->ordinal].stages[stage], threads, count, &jobs, cu_stream);
+    return launch(context, stage, threads, count, &jobs, cu_stream);
 }
 
 int loaderd_decoder_convert(int ordinal, const struct convert_job *job, CUstream cu_stream,
@@ -126,8 +133,8 @@ int loaderd_decoder_convert(int ordinal, const struct convert_job *job, CUstream
     uint64_t threads = div_up(job->elements, CONVERT_THREAD_ELEMENTS);
     CUresult result = context_retain(&context, driver, ordinal) ?: context_enter(&context);
     if (result == CUDA_SUCCESS)
-        result =
-            context_leave(&context, launch(&context, kernels[ordinal].convert, threads, 1, job, cu_stream));
+        result = context_leave(
+            &context, launch(&context, (CUfunction)kernels[ordinal].convert, threads, 1, job, cu_stream));
     context_release(&context);
     if (result != CUDA_SUCCESS)
         return driver_error(

@@ -58,6 +58,7 @@
     X(cuStreamIsCapturing, 10000, REQUIRED)                                                                  \
     X(cuStreamCreateWithPriority, 5050, OPTIONAL)                                                            \
     X(cuLibraryLoadData, 12000, OPTIONAL)                                                                    \
+    X(cuKernelGetFunction, 12000, OPTIONAL)                                                                  \
     X(cuLibraryGetKernel, 12000, OPTIONAL)                                                                   \
     X(cuLaunchKernel, 4000, OPTIONAL)                                                                        \
     X(cuEventCreate, 2000, REQUIRED)                                                                         \

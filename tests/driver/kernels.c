@@ -60,6 +60,12 @@ CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *nam
     return CUDA_ERROR_NOT_FOUND;
 }
 
+CUresult cuKernelGetFunction(CUfunction *function, CUkernel kernel) {
+    CALL(CALL_IN_CONTEXT);
+    *function = (CUfunction)kernel;
+    return CUDA_SUCCESS;
+}
+
 static CUresult launch_check(unsigned blocks_x, unsigned blocks_y, unsigned threads) {
     CALL(CALL_IN_CONTEXT);
     return blocks_x && blocks_y && blocks_y <= UINT16_MAX && threads == BLOCK_THREADS

@@ -53,6 +53,7 @@
     X(cuStreamCreate, 2000)                                                                                  \
     X(cuStreamCreateWithPriority, 5050)                                                                      \
     X(cuLibraryLoadData, 12000)                                                                              \
+    X(cuKernelGetFunction, 12000)                                                                            \
     X(cuLibraryGetKernel, 12000)                                                                             \
     X(cuLaunchKernel, 4000)                                                                                  \
     X(cuStreamDestroy, 4000)                                                                                 \
