@@ -265,11 +265,19 @@ HELPER struct neighbours neighbours_of(unsigned pixel, unsigned pixels, unsigned
     return both;
 }
 
-HELPER float chroma_at(const unsigned char *samples, struct plane plane, struct neighbours x,
-                       struct neighbours y, unsigned rounding) {
+HELPER int chroma_at(const unsigned char *samples, struct plane plane, struct neighbours x,
+                     struct neighbours y, unsigned rounding) {
     const unsigned char *near = samples + plane.first + y.near * plane.stride,
                         *far = samples + plane.first + y.far * plane.stride;
-    return (float)((9U * near[x.near] + 3U * (near[x.far] + far[x.near]) + far[x.far] + rounding) / 16) - 128;
+    return (int)((9U * near[x.near] + 3U * (near[x.far] + far[x.near]) + far[x.far] + rounding) / 16) - 128;
+}
+
+#define FIXED(factor) ((int)((factor)*65536 + 0.5))
+
+/* Integers spare the GPU its slow conversions. */
+HELPER unsigned channel_from(int luma, int fixed_difference) {
+    int level = luma + ((fixed_difference + FIXED(0.5)) >> 16);
+    return level < 0 ? 0 : level > 255 ? 255 : (unsigned)level;
 }
 
 /* An item makes a pixel, by JFIF's formulas. The pixels take the place of the coefficients. */
@@ -280,7 +288,7 @@ KERNEL void pixels_colour(unsigned long long jobs) {
     unsigned *pixels = (unsigned *)DEVICE_POINTER(job.pixels, sizeof *pixels * width * height);
     FOR_EACH_ITEM (pixel, width * height) {
         unsigned x = pixel % width, y = pixel / width;
-        float luma = samples[y * plane_of(&job, 0).stride + x], blue = 0, red = 0;
+        int luma = samples[y * plane_of(&job, 0).stride + x], blue = 0, red = 0;
         if (job.blocks > 1) {
             struct neighbours across = neighbours_of(x, width, job.across.shift),
                               down = neighbours_of(y, height, job.down.shift);
@@ -289,8 +297,8 @@ KERNEL void pixels_colour(unsigned long long jobs) {
             blue = chroma_at(samples, plane_of(&job, 1), across, down, rounding);
             red = chroma_at(samples, plane_of(&job, 2), across, down, rounding);
         }
-        pixels[pixel] = (unsigned)level_from(luma + 1.402F * red) |
-                        (unsigned)level_from(luma - 0.344136F * blue - 0.714136F * red) << 8 |
-                        (unsigned)level_from(luma + 1.772F * blue) << 16;
+        pixels[pixel] = channel_from(luma, FIXED(1.402) * red) |
+                        channel_from(luma, -FIXED(0.344136) * blue - FIXED(0.714136) * red) << 8 |
+                        channel_from(luma, FIXED(1.772) * blue) << 16;
     }
 }

@@ -3,7 +3,8 @@
 #define KERNEL extern "C" __global__ __launch_bounds__(BLOCK_THREADS)
 #define HELPER static __device__ __forceinline__
 #define UNROLLED _Pragma("unroll")
-#define DEVICE_POINTER(address, bytes) ((void *)(address))
+/* After a plain cast, each access would first find out which kind of memory it is in. */
+#define DEVICE_POINTER(address, bytes) __cvta_global_to_generic(address)
 
 HELPER unsigned short float16_from(float value) {
     unsigned short bits;
