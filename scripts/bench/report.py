@@ -48,9 +48,13 @@ def _photograph_rows(results: Results) -> Iterator[str]:
 
 def _short_step_rows(results: Results) -> Iterator[str]:
     if rows := {name: row for name, row in results.get("short-steps", {}).items() if row.get("right")}:
-        yield from ("", "| Step, batch | Resident, ms | Pinned copy, ms | loaderd, ms |", "|---|--:|--:|--:|")
+        yield from (
+            "",
+            "| Step, batch | Resident, ms | Pinned copy, ms | loaderd, ms | With copy=False, ms |",
+            "|---|--:|--:|--:|--:|",
+        )
     for name, row in rows.items():
-        cells = (f"{row[key] * 1e3:.3f}" for key in ("resident_s", "pinned_s", "fed_s"))
+        cells = (f"{row[key] * 1e3:.3f}" for key in ("resident_s", "pinned_s", "fed_s", "lent_s"))
         yield f"| {name} | {' | '.join(cells)} |"
 
 

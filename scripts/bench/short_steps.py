@@ -48,6 +48,7 @@ def _trial(bench: Bench, workload: Arrays, step_s: float) -> Result:
     start_daemon(bench.data.folder)
     replay = _graph(bench, step_s)
     batches = loaderd.Loader(device=bench.device, **workload.keywords).steps()
+    lent = loaderd.Loader(device=bench.device, copy=False, **workload.keywords).steps()
     (resident,) = next(batches)
     static = resident.clone()
     pinned = itertools.cycle(
@@ -57,6 +58,7 @@ def _trial(bench: Bench, workload: Arrays, step_s: float) -> Result:
         "resident_s": lambda: resident,
         "pinned_s": pinned.__next__,
         "fed_s": lambda: next(batches)[0],
+        "lent_s": lambda: next(lent)[0],
     }
 
     def step(source: Callable[[], torch.Tensor]) -> None:

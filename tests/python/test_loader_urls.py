@@ -9,10 +9,12 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 import loaderd
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from gate import s3_error, secret_of, serve
 from harness import BUILD, DEADLINE_S, is_network_setting, offline_settings
-from loader_helpers import seen
+from loader_helpers import ON_GPU, host, seen
 
 URL = "s3://bucket/x.npy"
 TOKEN = "hf_madeup"
@@ -52,6 +54,21 @@ def test_a_url_may_stand_wherever_a_path_does(gate):
     assert values(URL, subset="s3://bucket/subset.npy") == [7, 2]
     with loaderd.Table(URL, max_rows=2, framework="numpy") as table:
         assert table.gather(np.array([9, 0])).result()[0].tolist() == [9, 0]
+
+
+@pytest.mark.parametrize("framework", [pytest.param(name, marks=ON_GPU) for name in ("torch", "jax")])
+def test_parquet_in_a_bucket_arrives_on_a_gpu(gate, framework):
+    rng = np.random.default_rng(0)
+    rows = [rng.integers(1, 50_000, length, dtype=np.int32) for length in rng.integers(1, 300, 2000)]
+    pq.write_table(pa.table({"ids": rows}), gate.root / "bucket/t.parquet", row_group_size=100)
+    keywords = {"fields": {"ids": {"length": 300}}, "shuffle": "blocks", "framework": framework}
+    taken = []
+    with loaderd.Loader("s3://bucket/t.parquet", batch_size=50, device="cuda", **keywords) as loader:
+        for batch in loader:
+            expected = [np.pad(rows[index], (0, 300 - len(rows[index]))) for index in batch.indices]
+            assert np.array_equal(host(batch["ids"]), expected)
+            taken += batch.indices.tolist()
+    assert sorted(taken) == list(range(2000))
 
 
 def test_a_folder_that_looks_like_a_url_stays_a_folder(gate, monkeypatch):
