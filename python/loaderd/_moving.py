@@ -11,11 +11,14 @@ from ._framework import GPU_TYPES
 from ._packing import is_dense, join, split
 
 _LEAVES = (str, bytes, int, float, bool, type(None), np.ndarray)
+_INLINE_BYTES = 16 << 10  # NVIDIA's driver takes so few with the call, and waits for nothing.
 
 
 def _tensor_moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A copy from pageable memory would wait for all that the stream has queued."""
+    """A larger copy from pageable memory would wait for all that the stream has queued."""
     if device.type in GPU_TYPES and is_dense(tensor):
+        if torch.version.cuda and tensor.nbytes <= _INLINE_BYTES and not tensor.is_pinned():
+            return tensor.to(device, non_blocking=True)
         # Tensor.pin_memory refuses an expanded tensor, and does not copy a pinned one, which may be reused.
         pinned = torch.empty_like(tensor, device="cpu", pin_memory=True, requires_grad=False).copy_(tensor)
         return pinned.to(device, non_blocking=True)

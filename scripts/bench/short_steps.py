@@ -16,7 +16,7 @@ from trials import Result, isolated
 from workloads import Arrays
 
 STEPS_MS = (1, 5)
-BATCHES_KIB = (1, 4, 16, 64, 256, 1024)
+BATCHES_KIB = (1, 16, 128, 1024)
 ROWS = 8
 
 
@@ -69,7 +69,8 @@ def _trial(bench: Bench, workload: Arrays, step_s: float) -> Result:
     times: dict[str, list[float]] = {name: [] for name in sources}
     for _ in range(bench.windows):
         for name, source in sources.items():
-            _step_s(bench, partial(step, source), 64)  # Uses up what was prefetched meanwhile.
+            # Uses up what was prefetched meanwhile.
+            _step_s(bench, partial(step, source), 64 if name in ("fed_s", "lent_s") else 8)
             times[name].append(_step_s(bench, partial(step, source), steps))
     medians = {name: statistics.median(each) for name, each in times.items()}
     return medians | {"right": workload.is_right([static])}

@@ -404,3 +404,17 @@ def test_a_tight_budget_means_less_prefetch_and_a_batch_beyond_it_is_an_error(mo
         with pytest.raises(MemoryError, match="batch 1 needs.*host_budget_bytes"):
             next(batches)
         assert firsts(list(batches)) == [1]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not REAL_GPU, reason="needs a real GPU: make test-gpu")
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("width", [1, 2048, WIDTH])
+def test_without_workers_a_reused_tensor_arrives_behind_a_busy_gpu(width, pinned):
+    reused = torch.empty(1, width, dtype=torch.int64, pin_memory=pinned)
+    loader = loaderd.DataLoader(range(8), None, collate_fn=reused.fill_, device="cuda")
+    assert firsts(list(loader)) == list(range(8))  # The allocators now have their memory.
+    torch.cuda._sleep(4_000_000_000)
+    busy = torch.cuda.current_stream().record_event()
+    batches = list(loader)
+    assert not busy.query() and firsts(batches) == list(range(8))
