@@ -333,7 +333,11 @@ def test_a_batch_that_is_filled_again_for_a_replacement_has_all_its_room(ctl):
     assert_close(got, on_cpu(data, RANDOM, **keywords))
 
 
-def test_auto_leaves_the_gpu_only_what_the_workers_cannot_keep_up_with(ctl):
+def test_auto_leaves_the_gpu_only_what_the_workers_cannot_keep_up_with(ctl, monkeypatch):
+    # Slots that wait for an event may go back late and together, which makes a backlog.
+    monkeypatch.setattr(
+        driver_framework.Adapter, "give_back", lambda self, lease, shards: lease.release(None)
+    )
     data = class_folder(ctl, photos(16) * 10)
     with images(data, RANDOM, "auto", prefetch=7) as loader:
         rows = []
