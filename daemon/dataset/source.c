@@ -107,7 +107,8 @@ static int walk_add(struct walk *walk, struct listing *found, bool globbed, cons
             rc = saved_dataset_list(path, walk->context, walk_add_saved, &(struct saved_walk){walk, options},
                                     walk->err);
         else
-            rc = walk_add_path(walk, path, options);
+            rc = saved_dataset_stray_check(path, walk->context, walk->err)
+                     ?: walk_add_path(walk, path, options);
     }
     if (globbed)
         walk->origin = whole ? IMAGES_ONE_GLOB : IMAGES_GLOBS;

@@ -28,6 +28,19 @@ bool saved_dataset_is(const char *path, const struct open_context *context) {
            folder_has(path, SPLITS, context);
 }
 
+int saved_dataset_stray_check(const char *path, const struct open_context *context, struct error *err) {
+    const char *slash = strrchr(path, '/');
+    if (!slash || (strcmp(slash + 1, SPLITS) != 0 && strcmp(slash + 1, INFO) != 0))
+        return 0;
+    char folder[PATH_MAX];
+    (void)snprintf(folder, sizeof(folder), "%.*s", (int)(slash + 1 - path), path);
+    if (!saved_dataset_is(folder, context))
+        return 0;
+    return error_set(err, -EINVAL,
+                     "%s: describes a dataset and holds no samples; name a split's folder, as in \"%s%s\"",
+                     path, folder, strcmp(slash + 1, SPLITS) == 0 ? "train" : "");
+}
+
 static int json_load_from(const char *folder, const char *name, const struct open_context *context,
                           json_t **out, struct error *err) {
     char path[PATH_MAX];

@@ -408,6 +408,8 @@ def test_a_saved_folder_goes_by_its_state(ctl):
     (ctl.folder / "d/dataset_dict.json").write_text('{"splits": ["train"]}')
     assert ctl.dump("d/train")["x"].tolist() == [1, 2, 3]
     assert_mentions(ctl.fails("inspect", "d"), "splits", "d/train")
+    for pattern in "d/*", "d/train/*":
+        assert_mentions(ctl.fails("inspect", pattern), "name a split's folder", "d/train")
     state["_indices_data_files"] = [{"filename": "indices.arrow"}]
     (ctl.folder / "d/train/state.json").write_text(json.dumps(state))
     assert_mentions(ctl.fails("inspect", "d/train"), "d/train", "flatten_indices")
