@@ -164,6 +164,22 @@ static bool value_is_spec(json_t *value) {
     return false;
 }
 
+/* Rows in a list, or columns of numbers or by pandas' row labels. No source has such a form. */
+static bool value_is_table(json_t *value) {
+    const json_t *row = json_array_get(value, 0);
+    if (json_is_object(row))
+        return !json_object_get(row, "path") && !json_object_get(row, "mix");
+    if (json_object_get(value, "path") || json_object_get(value, "mix"))
+        return false;
+    const char *key;
+    const json_t *column;
+    json_object_foreach (value, key, column) {
+        if (json_is_number(json_array_get(column, 0)) || json_object_get(column, "0"))
+            return true;
+    }
+    return false;
+}
+
 /* The daemon does not know these. */
 static void python_options_remove(const struct spec_input *spec) {
     static const char *const keys[] = {"cast", "normalize", "layout"};
@@ -194,6 +210,11 @@ int spec_input_read(const struct arguments *arguments, struct spec_input *spec, 
     if (rc < 0)
         return rc;
     spec->bare = !value_is_spec(spec->root);
+    if (spec->bare && in_file && value_is_table(spec->root))
+        return error_set(err, -EINVAL,
+                         "%s: is no spec, and seems to be a table in one JSON value; write JSON Lines, "
+                         "as pandas does with orient=\"records\", lines=True, and name the file .jsonl",
+                         operand);
     if (spec->bare)
         spec->root = json_pack("{so}", "data", spec->root);
     python_options_remove(spec);

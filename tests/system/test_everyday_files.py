@@ -126,6 +126,9 @@ def test_a_table_that_is_one_json_value_is_refused(ctl, rows):
         for name in files:
             (ctl.folder / name).write_bytes(files[name])
             assert_mentions(ctl.fails("inspect", {"path": name}), name, 'orient="records", lines=True')
+    for text in frame.to_json(), frame.to_json(orient="records"), json.dumps(frame.to_dict("list")):
+        (ctl.folder / "a.json").write_text(text)
+        assert_mentions(ctl.fails("inspect", "a.json"), "a.json", 'orient="records", lines=True')
     frame.to_json(ctl.folder / "a.json", orient="records", lines=True)
     assert ctl.dump({"path": "a.json"})["n"].tolist() == list(range(rows))
 
