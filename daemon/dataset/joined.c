@@ -29,6 +29,11 @@ static const struct joined *joined_of(const struct shard_file *shard_file) {
                                                                                       : NULL;
 }
 
+const struct shard_file *joined_stored(const struct shard_file *shard_file) {
+    const struct joined *joined = joined_of(shard_file);
+    return joined ? &joined->stored : shard_file;
+}
+
 bool joined_is_packed(const struct shard_file *shard_file) {
     return shard_file->format == &pack_format;
 }

@@ -9,6 +9,9 @@
  * opened with it, itself included. */
 int joined_open(struct shard_file *shard_file, struct opening opening, size_t beside, struct error *err);
 
+/* The shard file that it is joined from, or else itself. */
+const struct shard_file *joined_stored(const struct shard_file *shard_file);
+
 bool joined_is_packed(const struct shard_file *shard_file);
 
 /* Whether both are packed, or cut into equal windows over lists, and yet their elements would not line up. */

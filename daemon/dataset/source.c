@@ -13,6 +13,7 @@
 #include "daemon/store/manifest.h"
 #include "daemon/store/parallel.h"
 #include "daemon/store/remote/remote.h"
+#include "daemon/tabular/fields.h"
 #include "daemon/tabular/saved_dataset.h"
 
 #define MAX_NESTING 8U
@@ -216,11 +217,17 @@ static int walk_value(struct walk *walk, const json_t *value, const json_t *opti
     return rc;
 }
 
+static int doubt_refuse(const struct shard_file *shard_file, struct error *err) {
+    return error_set(err, -EINVAL, "%s: %s", shard_file->path, shard_file->doubt);
+}
+
 static int walk_open(void *user, size_t i, const struct open_context *context, struct error *err) {
     const struct walk *walk = user;
     struct opening opening = {
         .path = walk->paths.names[i], .options = walk->options[i], .where = walk->where, .context = context};
-    return joined_open(&walk->source->shard_files[i], opening, walk->paths.count, err);
+    int rc = joined_open(&walk->source->shard_files[i], opening, walk->paths.count, err);
+    const struct shard_file *stored = joined_stored(&walk->source->shard_files[i]);
+    return rc == -EINVAL && stored->doubt ? doubt_refuse(stored, err) : rc;
 }
 
 uint32_t source_field(const struct source *source, const struct shard_file *shard_file, uint32_t field) {
@@ -357,6 +364,22 @@ int source_adopt_fields(struct source *source, const struct source *from, struct
                : source_join(source, err);
 }
 
+/* A table in doubt is taken for a shard if it fits the largest of the others. */
+static int source_settle_doubts(const struct source *source, struct error *err) {
+    const struct shard_file *largest = NULL;
+    for (size_t i = 0; i < source->shard_file_count; i++) {
+        const struct shard_file *file = joined_stored(&source->shard_files[i]);
+        if (file->format->place && !file->doubt && file->samples > (largest ? largest->samples : 0))
+            largest = file;
+    }
+    for (size_t i = 0; i < source->shard_file_count; i++) {
+        const struct shard_file *file = joined_stored(&source->shard_files[i]);
+        if (file->doubt && !(largest && fields_fit(file, largest)))
+            return doubt_refuse(file, err);
+    }
+    return 0;
+}
+
 static int source_drop_void(struct source *source, struct error *err) {
     struct shard_file *files = source->shard_files;
     size_t kept = 0;
@@ -382,7 +405,8 @@ static int walk_open_all(struct walk *walk) {
         return error_no_memory(walk->err);
     source->shard_file_count = walk->paths.count;
     if (parallel_run(source->shard_file_count, walk_open, walk, walk->context, "opening files", walk->err) ||
-        source_drop_void(source, walk->err) || source_join(source, walk->err))
+        source_settle_doubts(source, walk->err) || source_drop_void(source, walk->err) ||
+        source_join(source, walk->err))
         return walk->err->code;
     if (!source->samples && keys_get(walk->options[0], "window"))
         return error_set(walk->err, -EINVAL, "%s: has fewer tokens than one window; lower %s.window",

@@ -112,6 +112,7 @@ struct shard_file {
     json_t *classes;                   /* Owned: the names of its labels. */
     const struct documents *documents; /* Where they start among its tokens. */
     uint64_t digest;                   /* Of its index or listing, for the fingerprint. */
+    const char *doubt; /* Why it is refused, unless another file of its source shows that it is a shard. */
 };
 
 /* What a format is shown of a path. */

@@ -163,6 +163,7 @@ int fields_open(struct shard_file *shard_file, const struct opening *opening, co
         return err->code;
     shard_file->samples = own->table->rows;
     shard_file->digest = own->table->digest;
+    shard_file->doubt = own->table->doubt;
     for (uint32_t i = 0; i < own->table->schema.count; i++)
         if (column_add_fields(shard_file, i, err))
             return err->code;
@@ -198,6 +199,21 @@ static void type_adopt(const struct shard_file *shard_file, struct shard_file_fi
     field->cells.content = from->cells.content;
     field->cells.typing = from->cells.typing;
     field->cells.unit = from->cells.unit;
+}
+
+bool fields_fit(const struct shard_file *shard_file, const struct shard_file *other) {
+    for (uint32_t i = 0; i < shard_file->field_count; i++) {
+        uint32_t same = shard_file_field_named(other, shard_file->fields[i].name);
+        if (same == NO_FIELD)
+            return false;
+        const struct table_column *own =
+            &table_of(shard_file)->schema.columns[shard_file->fields[i].cells.column];
+        const struct table_column *theirs =
+            &table_of(other)->schema.columns[other->fields[same].cells.column];
+        if (!own->untyped && table_column_depth(own) != table_column_depth(theirs))
+            return false;
+    }
+    return shard_file->field_count;
 }
 
 int fields_adopt(struct shard_file *to, const struct shard_file *from, struct error *err) {

@@ -16,3 +16,7 @@ struct table_file {
 
 /* Gives `to` the fields of `from` that it lacks, and their types where its own values leave those open. */
 int fields_adopt(struct shard_file *to, const struct shard_file *from, struct error *err);
+
+/* Whether a table has fields, and another has them all, nested as deep. Both have rows, and have adopted
+ * none. */
+bool fields_fit(const struct shard_file *shard_file, const struct shard_file *other);

@@ -64,24 +64,22 @@ static bool keys_suit_table(const struct jsonl_index *index) {
 
 /* A whole table that was written as one object is valid JSON Lines too. Each sign of it is also found in
  * files of one sample, so it takes two. */
-static int only_line_check(const struct jsonl_index *index, const struct file *file, struct error *err) {
+static int only_line_check(struct table *table, const struct jsonl_index *index, const struct file *file,
+                           struct error *err) {
     char last;
     if (file_read(file, file_bytes(file) - 1, 1, &last, err))
         return err->code;
-    if (!name_says_lines(file->path) + (last != '\n') + keys_suit_table(index) < 2)
-        return 0;
-    return error_set(
-        err, -EINVAL,
-        "%s: is one JSON object, as json.dump and to_json write a whole table; write " JSONL_REMEDY
-        ", or if it is one sample, name it .jsonl and end it with a newline",
-        file->path);
+    if (!name_says_lines(file->path) + (last != '\n') + keys_suit_table(index) >= 2)
+        table->doubt = "is one JSON object, as json.dump and to_json write a whole table; write " JSONL_REMEDY
+                       ", or if it is one sample, name it .jsonl and end it with a newline";
+    return 0;
 }
 
 static int jsonl_read(struct table *table, const struct file *file, const struct open_context *context,
                       struct error *err) {
     const struct jsonl_index *index;
     if (jsonl_index_get(file, context, &index, err) ||
-        (jsonl_runs(index)[index->run_count].first_row == 1 && only_line_check(index, file, err)))
+        (jsonl_runs(index)[index->run_count].first_row == 1 && only_line_check(table, index, file, err)))
         return err->code;
     table->state = (void *)index;
     table->digest = index->digest;

@@ -34,6 +34,7 @@ struct table {
     uint64_t rows;
     uint64_t digest;     /* Of the footer or index, for the fingerprint. */
     uint64_t held_bytes; /* In the host budget. */
+    const char *doubt;   /* As in struct shard_file. */
 
     /* By group, then column. Each is stored once, with release, under the lock of its group's stripe. */
     struct chunk *_Atomic *chunks;

@@ -123,6 +123,34 @@ def test_json_lines_may_have_one_sample(ctl):
     assert_mentions(ctl.dump_fails(spec("d.json")), "d.json", "one JSON object", "name it .jsonl")
 
 
+def test_a_shard_of_one_row_is_told_from_a_table_by_the_other_shards(ctl):
+    files = {
+        "a.json": '{"t":[1,2]}\n',  # As pandas, datasets and Spark write it.
+        "b.json": '{"t":[3,4]}\n{"t":[5,6]}\n',
+        "c.jsonl": '{"t": [7, 8]}',
+        "columns.json": '{"t":{"0":[1,2],"1":[3,4]}}',
+        "lists.json": '{"t": [[1, 2], [3, 4]]}',
+        "stray.json": '{"splits": ["train"]}',
+        "empty.jsonl": "\n",
+        "words.json": '{"t": ["a", "b"]}',
+        "words.jsonl": '{"t": "c"}\n{"t": "d"}\n',
+        "numbers.jsonl": '{"t": 3}\n{"t": 4}\n',
+    }
+    for name, text in files.items():
+        (ctl.folder / name).write_text(text)
+    shards = ["a.json", "b.json", "c.jsonl"]
+    rows = np.arange(1, 9).reshape(4, 2).tolist()
+    assert ctl.dump(spec(shards, fields={"t": {"length": 2}}))["t"].tolist() == rows
+    assert ctl.dump(spec({"t": {"path": shards, "key": "t", "window": 2}}))["t"].tolist() == rows
+    refused = [[name, "b.json"] for name in ("columns.json", "lists.json", "stray.json")]
+    scalars = [["words.json", "words.jsonl"], ["a.json", "numbers.jsonl"]]
+    for paths in *refused, *scalars, ["a.json", "c.jsonl"], ["a.json", "empty.jsonl"]:
+        assert_mentions(ctl.dump_fails(spec(paths)), paths[0], "one JSON object")
+    for paths in *refused, ["a.json"]:
+        for options in {"key": "t"}, {"key": "t", "pack": 4}:
+            assert_mentions(ctl.dump_fails(spec({"path": paths} | options)), paths[0], "one JSON object")
+
+
 def test_json_lines_take_the_numbers_that_python_writes(ctl):
     floats, ids = [np.nan, 1, np.inf, -np.inf, 1e300], [2**63 - 1, -(2**63), 2**53 + 1, 0, 1]
     texts = ['NaN " NaN', "\\", "\0#NaN", "-Infinity", f" {2**64}"]
