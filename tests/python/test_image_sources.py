@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import loaderd
 import numpy as np
 import pytest
-from harness import Daemon, wait_for
+from harness import Ctl, Daemon, wait_for
 from loader_helpers import PLACES
 from pictures import photo
 from slowfs import CannotMount, SlowFs
@@ -88,6 +88,8 @@ def test_one_worker_has_many_files_in_flight(tmp_path, monkeypatch, source):
                     first = thread.submit(loader.peek)
                     wait_for(lambda: slowfs.waiting() >= 8, "the fingerprint's reads side by side")
                 first.result()
+                # Or the one worker could be held on the last file of a batch that it makes ahead.
+                wait_for(lambda: Ctl(tmp_path, daemon).streams()[0]["ready_slots"] == 2, "a full ring")
                 with slowfs.holding():
                     loader.skip(10)
                     wait_for(lambda: slowfs.waiting() >= 8, "reads side by side")
