@@ -72,6 +72,8 @@ reports=$scratch/reports
 mkdir "$reports"
 # Beside ASan, GCC's UBSan ignores log_path: it aborts instead, and ASan logs the abort with its stack.
 logging=log_path=$reports/report:allocator_may_return_null=1
+# They guess where a loaded library's thread-local storage lies, as libcurl's, and now and then die of a wrong guess.
+logging+=:intercept_tls_get_addr=0
 sanitizers=("ASAN_OPTIONS=$logging:handle_abort=1:${ASAN_OPTIONS:-}"
     "UBSAN_OPTIONS=$logging:abort_on_error=1:print_stacktrace=1:${UBSAN_OPTIONS:-}"
     "TSAN_OPTIONS=$logging:${TSAN_OPTIONS:-}")
